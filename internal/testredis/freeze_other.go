@@ -1,0 +1,10 @@
+//go:build !unix
+
+package testredis
+
+import (
+	"errors"
+	"os"
+)
+
+func setFrozen(*os.Process, bool) error { return errors.ErrUnsupported }
