@@ -1,0 +1,355 @@
+package leasehold
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/leasehold/leasehold/internal/sender"
+)
+
+// An owner is one id in Redis. It keeps track of where its first request may
+// have got to, so that its release undoes exactly that.
+type owner struct {
+	id     string
+	mu     sync.Mutex // guards traces
+	traces []trace    // by server
+	one    [1]trace
+}
+
+// A trace is what an owner may have left on one server.
+type trace struct {
+	flying  bool     // its first request is not finished
+	present bool     // the server may know the owner
+	stray   bool     // a first request went unanswered, and may still arrive
+	parked  *request // the release, held back so as not to overtake it
+}
+
+func (c *Client) newID() string {
+	return string(strconv.AppendUint(append(make([]byte, 0, 64), c.idStem...), c.owners.Add(1), 10))
+}
+
+func (o *owner) init(c *Client) {
+	o.id, o.traces = c.newID(), o.one[:]
+	if len(c.servers) > 1 {
+		o.traces = make([]trace, len(c.servers))
+	}
+}
+
+// A call is one operation, sent to every server of the Client and re-sent until
+// it is answered or its deadline passes. One server is a quorum of one.
+type call struct {
+	terms
+	client   *Client
+	key, id  string
+	owner    *owner        // set if the call creates or ends it
+	patience time.Duration // set on renewals; see sender.Traits
+	grant    *grant        // set on the calls of an Unlock
+	deadline instant       // for re-sends; if zero, the timeout
+	sent     instant       // no server has the call before this
+	// then receives the outcome, and must not block. If it is nil, ask does.
+	then func(*call)
+	done chan struct{}
+
+	mu       sync.Mutex // guards the rest, and the requests' replies
+	requests []request
+	one      [1]request
+	open     int   // requests that are not finished
+	decided  bool  // reply is final
+	dropped  bool  // nobody wants it sent any more
+	cause    error // the latest failure
+	grace    *time.Timer
+	reply    reply
+}
+
+// A request is a call's dealings with one server. Until it is finished, it
+// belongs to whoever is sending it.
+type request struct {
+	call     *call
+	server   int
+	deadline instant
+	tries    int
+	doubt    bool   // an earlier transmission may have run
+	ran      bool   // an earlier transmission did
+	variant  *terms // if they differ from the call's
+	finished bool
+	identity string
+	reply    reply
+}
+
+var callPool = sync.Pool{New: func() any { return &call{done: make(chan struct{}, 1)} }}
+
+// newCall prepares an operation on one name of a claim.
+func newCall(v verb, cl claim, key, id string) *call {
+	k := callPool.Get().(*call)
+	k.client, k.key, k.id = cl.client, key, id
+	k.terms = terms{verb: v, kind: cl.kind, size: cl.size, weight: cl.weight}
+	return k
+}
+
+// outcome returns the reply to a call that ask has returned, and ends its use.
+func (k *call) outcome() reply {
+	k.mu.Lock()
+	r, reusable := k.reply, len(k.requests) == 1 && !k.dropped
+	k.mu.Unlock()
+	if reusable {
+		*k = call{done: k.done}
+		callPool.Put(k)
+	}
+	return r
+}
+
+// send starts the calls and returns at once.
+func (c *Client) send(calls ...*call) {
+	now := c.now()
+	for _, k := range calls {
+		k.sent, k.open, k.requests = now, len(c.servers), k.one[:]
+		if len(c.servers) > 1 {
+			k.requests = make([]request, len(c.servers))
+		}
+		for i := range k.requests {
+			k.requests[i] = request{call: k, server: i, deadline: cmp.Or(k.deadline, now.add(c.timeout))}
+		}
+	}
+	batch := make([]*request, 0, 1)
+	for i, s := range c.servers {
+		batch = batch[:0]
+		for _, k := range calls {
+			if r := &k.requests[i]; k.owner == nil || k.owner.depart(r) {
+				batch = append(batch, r)
+			}
+		}
+		if len(batch) > 0 {
+			s.Submit(batch...)
+		}
+	}
+}
+
+var timerPool = sync.Pool{New: func() any { return time.NewTimer(longest) }}
+
+// ask sends the calls and returns when each has its outcome. If the deadline
+// passes, ctx ends or stop is closed first, that is the outcome of the rest.
+func (c *Client) ask(ctx context.Context, stop <-chan struct{}, deadline instant, calls ...*call) {
+	for _, k := range calls {
+		k.deadline = deadline
+	}
+	c.send(calls...)
+	timer := timerPool.Get().(*time.Timer)
+	timer.Reset(deadline.sub(calls[0].sent))
+	var err error
+	for _, k := range calls {
+		if err == nil {
+			select {
+			case <-k.done:
+				continue
+			case <-timer.C:
+				err = errSilent
+			case <-ctx.Done():
+				err = ended(ctx)
+			case <-stop:
+				err = ErrClosed
+			}
+		}
+		k.drop(err)
+	}
+	timer.Stop()
+	timerPool.Put(timer)
+}
+
+// askOne is ask for a call that stands alone.
+func (c *Client) askOne(ctx context.Context, k *call) reply {
+	if err := c.usable(ctx); err != nil {
+		return reply{err: err}
+	}
+	c.ask(ctx, c.closed, c.now().add(c.timeout), k)
+	return k.outcome()
+}
+
+var errSilent = &outage{cause: sender.ErrTimeout}
+
+// drop gives err as the outcome of a call that has none yet.
+func (k *call) drop(err error) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	k.dropped = true
+	if k.decided {
+		return
+	}
+	if errors.Is(err, errSilent) && k.cause != nil {
+		err = k.cause
+	}
+	k.decided, k.reply = true, reply{err: err}
+}
+
+// depart notes a request that creates or ends the owner, and reports whether it
+// is to be sent now.
+func (o *owner) depart(r *request) bool {
+	o.mu.Lock()
+	t := &o.traces[r.server]
+	if r.call.verb != verbRelease {
+		t.flying = true
+		o.mu.Unlock()
+		return true
+	}
+	r.call.client.active.Add(1)
+	if t.flying {
+		t.parked = r
+	}
+	seen := *t
+	o.mu.Unlock()
+	switch {
+	case seen.flying:
+	case !seen.present:
+		r.finish(reply{code: codeGone})
+	default:
+		if seen.stray {
+			variant := r.call.terms
+			variant.flags |= flagTombstone
+			r.variant = &variant
+		}
+		return true
+	}
+	return false
+}
+
+// arrive notes what a finished first request has left, and lets the release go.
+func (o *owner) arrive(r *request, present bool) {
+	o.mu.Lock()
+	t := &o.traces[r.server]
+	t.flying = false
+	t.present = t.present || present || r.doubt
+	t.stray = t.stray || r.doubt
+	release := t.parked
+	t.parked = nil
+	o.mu.Unlock()
+	if release == nil {
+		return
+	}
+	c := r.call.client
+	release.deadline = c.now().add(c.timeout)
+	if o.depart(release) {
+		c.servers[release.server].Submit(release)
+	}
+	c.active.Add(-1) // depart has counted it again
+}
+
+func (r *request) terms() *terms {
+	if r.variant != nil {
+		return r.variant
+	}
+	return &r.call.terms
+}
+
+// Traits implements sender.Op.
+func (r *request) Traits() sender.Traits {
+	k := r.call
+	return sender.Traits{Key: k.key, Patience: k.patience, Ack: k.acked(), OneKey: k.verb == verbRenew}
+}
+
+// Wanted implements sender.Op. A release is worth sending even if its caller
+// has stopped waiting.
+func (r *request) Wanted(now time.Time) bool {
+	k := r.call
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	return k.client.at(now) < r.deadline && (!k.dropped || k.verb == verbRelease)
+}
+
+// Done implements sender.Op.
+func (r *request) Done(a sender.Answer) {
+	k := r.call
+	r.identity = a.Server
+	r.doubt = r.doubt || a.InDoubt
+	if a.Err != nil {
+		r.fail(unavailable(a.Err))
+		return
+	}
+	reply := decode(a.Value)
+	reply.replicated = a.Replicated
+	switch {
+	case errors.Is(reply.err, errNotALock) && k.id != "" && (k.verb == verbRenew || k.verb == verbDepth || k.verb == verbRelease):
+		reply.code, reply.err = codeGone, nil
+	case reply.code == codeOK && reply.b == 1 && k.flags&flagFirst != 0 && len(k.requests) > 1 && !r.ran && !r.doubt:
+		// The owner was there before its first request: by way of another entry.
+		reply.err = errSameServer
+	case reply.code == codeOK && a.Unacked != nil && k.acked():
+		reply.err = unavailable(a.Unacked)
+	}
+	if k.verb == verbRelease && reply.code == codeGone && r.doubt {
+		reply.code = codeOK // the earlier transmission did it
+	}
+	refused := reply.code == codeBusy && k.flags&flagQueue == 0 || reply.code == 0 && errors.Is(reply.err, ErrInvalid)
+	r.ran = r.ran || !refused
+	if reply.err != nil {
+		r.fail(reply.err)
+	} else {
+		r.finish(reply)
+	}
+}
+
+// fail sends the request again if that can help, and finishes it if not.
+func (r *request) fail(err error) {
+	k, c := r.call, r.call.client
+	k.mu.Lock()
+	if k.cause == nil || !errors.Is(err, sender.ErrTimeout) {
+		k.cause = err
+	} else if len(k.requests) == 1 {
+		err = k.cause // it says more than that time is up
+	}
+	wanted := !k.decided || k.verb == verbRelease
+	k.mu.Unlock()
+
+	pause := min(time.Duration(r.tries*r.tries)*5*time.Millisecond, 200*time.Millisecond)
+	r.tries++
+	if !wanted || !passing(err) || errors.Is(err, sender.ErrUnacked) || c.now().add(pause) >= r.deadline ||
+		k.verb == verbForce && r.doubt { // a second one could break a successor's lock
+		r.finish(reply{err: err})
+		return
+	}
+	time.AfterFunc(pause, func() { c.servers[r.server].Submit(r) })
+}
+
+func (r *request) finish(outcome reply) {
+	k := r.call
+	if k.verb == verbRelease {
+		defer k.client.active.Add(-1)
+	} else if k.owner != nil {
+		k.owner.arrive(r, r.ran)
+	}
+	k.mu.Lock()
+	r.finished, r.reply = true, outcome
+	k.open--
+	k.decide(false)
+}
+
+// decide publishes the outcome if the replies so far settle it. It is called
+// with k.mu held, and releases it.
+func (k *call) decide(graceOver bool) {
+	settled := false
+	switch {
+	case k.decided:
+	case len(k.requests) == 1:
+		k.reply, settled = k.requests[0].reply, true
+	default:
+		k.reply, settled = k.tally(graceOver)
+	}
+	k.decided = k.decided || settled
+	then, done := k.then, k.done
+	k.mu.Unlock()
+	switch {
+	case !settled:
+	case then != nil:
+		then(k)
+	default:
+		done <- struct{}{}
+	}
+}
+
+// errLate is the outcome of a grant that is over before its reply arrives.
+func errLate(lease time.Duration) error {
+	return &outage{cause: fmt.Errorf("the answer took longer than the lease of %v", lease)}
+}

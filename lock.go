@@ -1,0 +1,365 @@
+package leasehold
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
+
+	"github.com/leasehold/leasehold/internal/sender"
+)
+
+const (
+	// An offer is worth starting on while this much of it remains for the claim.
+	offerMargin = 2 * time.Second
+	// tidyWait is how long a failed call lingers for what it gave back, so that
+	// its caller's next attempt does not meet it.
+	tidyWait = 100 * time.Millisecond
+)
+
+// An acquisition is one call's way to a hold. Every kind of lock takes it.
+type acquisition struct {
+	claim
+	ctx      context.Context
+	lease    time.Duration
+	renewed  bool
+	explicit bool // the caller chose the lease
+	pinned   bool // the release is certain, so renewal outlasts ctx
+	until    instant
+	resumes  []string // the owners to replace, by name, when resuming
+	token    int64    // and their token
+
+	waiter waiter
+	hold   *Hold
+	// Names are taken in order, and only the first that is missing is waited
+	// for, so holders of several names cannot deadlock.
+	missing []*part
+	taken   []*part // granted in the latest round, and not watched yet
+	early   []*part // granted in earlier rounds, and kept alive since
+	placed  bool    // missing[0] has a place in the queue
+	offers  bool    // and may start on an offer
+	splits  int
+	tidying []*call // the releases of the latest round
+	parts   [1]*part
+}
+
+// acquire takes a claim for the caller of an exported method.
+func (cl claim) acquire(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
+	a := acquisition{claim: cl, ctx: ctx}
+	return a.run(wait, lease)
+}
+
+// do runs fn under a claim, and releases it however fn ends.
+func (cl claim) do(ctx context.Context, wait, lease time.Duration, fn func(context.Context) error) (err error) {
+	if fn == nil {
+		return cl.wrap(invalid("the function is nil"))
+	}
+	a := acquisition{claim: cl, ctx: ctx, pinned: true}
+	ctx, h, err := a.run(wait, lease)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		// Any other failure has been logged, and takes nothing from finished work.
+		if lost := h.Unlock(); errors.Is(lost, ErrLost) && !errors.Is(err, lost) {
+			err = errors.Join(err, lost)
+		}
+	}()
+	return fn(ctx)
+}
+
+func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, error) {
+	c := a.client
+	c.active.Add(1)
+	began := c.now()
+	a.until = began.add(max(wait, 0))
+	a.explicit = lease != AutoRenew
+	a.renewed = a.lockConfig.renewed || !a.explicit
+	a.waiter = waiter{lock: a.lock, ctx: a.ctx}
+
+	var err error
+	if a.lease, err = a.check(lease); err == nil {
+		err = a.gather()
+		for errors.Is(err, errSlipped) && c.now() < a.until {
+			err = a.gather()
+		}
+	}
+	c.active.Add(-1)
+	err = a.wrap(err)
+	if c.observer != nil {
+		a.emit(a.ctx, eventFor(err), c.now().sub(began), err)
+	}
+	if err != nil {
+		return a.ctx, nil, err
+	}
+	return &a.hold.ctx, a.hold, nil
+}
+
+var errSlipped = &outage{cause: errors.New("one name was lost while the others were being taken")}
+
+// gather gets every name, or gives back what it got.
+func (a *acquisition) gather() error {
+	a.hold = newHold(a.ctx, a.claim)
+	a.missing, a.taken, a.early, a.placed = a.parts[:0], nil, nil, false
+	err := a.reenter()
+	if err == nil && len(a.missing) > 0 {
+		ctx := a.ctx
+		if len(a.targets) > 1 {
+			ctx = &a.hold.ctx // losing a name already taken ends the wait
+		}
+		err = a.waiter.await(ctx, a.until, func(deadline instant) error { return a.try(ctx, deadline) })
+	}
+	if err == nil {
+		err = a.open()
+	}
+	if err == nil {
+		return nil
+	}
+	if errors.Is(err, ErrLost) && a.ctx.Err() == nil && len(a.early) > 0 {
+		err = errSlipped
+	}
+	return a.undo(err)
+}
+
+// try makes one attempt at the missing names.
+func (a *acquisition) try(ctx context.Context, deadline instant) error {
+	c := a.client
+	if a.placed && a.acceptOffer() {
+		return nil
+	}
+	var one [1]*call
+	for len(a.missing) > 0 {
+		a.keepTaken()
+		a.tidying = nil
+		round := a.missing
+		if a.placed {
+			round = round[:1]
+		} else if c.redisson && c.now() < a.until {
+			c.courtesy.yield(c, round[0].target.key, deadline)
+		}
+		calls := one[:0]
+		for i, p := range round {
+			calls = append(calls, a.takeCall(p, i == 0))
+		}
+		a.waiter.mark()
+		c.ask(ctx, c.closed, deadline, calls...)
+
+		var (
+			err error
+			at  = -1 // the first name that was not granted
+		)
+		for i, k := range calls {
+			p, sent, queues := round[i], k.sent, k.flags&flagQueue != 0
+			r := k.outcome()
+			switch {
+			case at >= 0:
+				a.giveBack(p, r.code != codeBusy)
+			case r.err == nil && r.code == codeOK && a.granted(p.grant, sent, r):
+				a.taken, a.missing, a.placed = round[:i+1], a.missing[1:], false
+			default:
+				at, err = i, a.refused(p, r, queues)
+			}
+		}
+		// A name further on was only tried. Now it is the one to wait for.
+		if err != nil && (at == 0 || !errors.Is(err, ErrBusy) || c.now() >= a.until) {
+			a.keepTaken()
+			return err
+		}
+	}
+	return nil
+}
+
+// takeCall asks for one name: an owner's first request, or a check-in.
+func (a *acquisition) takeCall(p *part, head bool) *call {
+	c := a.client
+	if p.grant == nil {
+		p.grant = newGrant(a.hold, p.target)
+	}
+	k := newCall(verbTake, a.claim, p.target.key, p.grant.id)
+	k.ttl, k.label = max(a.lease, a.minHold), a.label
+	if a.fenced && !a.shared() {
+		k.flags |= flagFenced
+	}
+	if !a.placed {
+		k.owner = &p.grant.owner
+		k.flags |= flagFirst
+	}
+	if a.placed || head && c.queued && a.until > c.now() {
+		k.flags |= flagQueue
+	}
+	if a.resumes != nil {
+		k.verb, k.other = verbResume, a.resumes[a.hold.index(p.target.name)]
+		if !a.renewed {
+			k.ttl = 0
+		}
+	}
+	return k
+}
+
+// granted takes in a grant, and reports whether any of its lease is left.
+func (a *acquisition) granted(g *grant, sent instant, r reply) bool {
+	lease := a.lease
+	if g.token = r.a; a.resumes != nil {
+		g.token = a.token
+		if !a.renewed {
+			lease = millis(r.a)
+		}
+	}
+	g.claimed = true
+	g.confirm(sent, lease)
+	return a.client.now() < g.deadline
+}
+
+// acceptOffer starts on a reservation, and leaves its claim to the watchdog.
+// The reservation lasts placeLease from the request that the offer names.
+func (a *acquisition) acceptOffer() bool {
+	offer, ok := a.waiter.takeOffer()
+	g, now := a.missing[0].grant, a.client.now()
+	sent := fromStamp(offer.n)
+	if !ok || !a.offers || offer.owner != g.id || sent > now || safeUntil(sent, placeLease).sub(now) < offerMargin {
+		return false
+	}
+	g.token = offer.token
+	g.confirm(sent, placeLease)
+	a.taken, a.missing = a.missing, nil
+	return true
+}
+
+// refused takes in any other answer. It returns nil if the name is to be asked
+// for again at once.
+func (a *acquisition) refused(p *part, r reply, queues bool) error {
+	c := a.client
+	switch {
+	case r.err != nil:
+		// A place is kept through an outage, and checked in on afterwards.
+		if !a.placed || errors.Is(r.err, sender.ErrUnacked) {
+			a.giveBack(p, true)
+		}
+		return &lockError{a.kind, p.target.name, r.err}
+	case r.code == codeOK:
+		a.giveBack(p, true)
+		return errLate(a.lease)
+	case r.code == codeGone && a.resumes != nil:
+		return errStaleTicket
+	case r.code == codeGone: // its place has lapsed
+		a.giveBack(p, true)
+		return nil
+	}
+
+	if queues {
+		a.placed = true
+		a.offers = a.lease >= placeLease && a.minHold == 0 && !r.replicated && len(a.targets) == 1
+		a.waiter.expect(p.grant.id, r.a, r.b)
+	} else {
+		a.giveBack(p, false)
+		a.waiter.watch(c.channel(p.target.key, a.kind), p.target.key, r.a)
+	}
+	if r.split {
+		// Rivals that split a quorum all give it back, and wake nobody.
+		a.splits = min(a.splits+1, 10)
+		a.waiter.lookAt(c.now().add(rand.N(time.Millisecond << a.splits)))
+	} else {
+		a.splits = 0
+	}
+	return &lockError{a.kind, p.target.name, ErrBusy}
+}
+
+// giveBack ends the part's owner. Another attempt takes a new id.
+func (a *acquisition) giveBack(p *part, announce bool) {
+	if k := p.grant.releaseCall(0); k != nil {
+		if !announce && len(a.client.servers) > 1 {
+			k.flags &^= flagAnnounce
+		}
+		a.client.send(k)
+		a.tidying = append(a.tidying, k)
+	}
+	p.grant, a.placed = nil, false
+}
+
+// keepTaken has the watchdog keep names alive while the rest are waited for.
+func (a *acquisition) keepTaken() {
+	if len(a.taken) == 0 {
+		return
+	}
+	c := a.client
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, p := range a.taken {
+		p.grant.start(p, a.lease, true)
+		p.grant.pins++
+		c.watchdog.schedule(p.grant, c.now())
+	}
+	a.early, a.taken = append(a.early, a.taken...), nil
+}
+
+// open starts the hold.
+func (a *acquisition) open() error {
+	c, h := a.client, a.hold
+	if len(a.early) > 0 {
+		// The lease starts with the last name.
+		if err := h.extend(a.ctx, a.early, a.lease, a.minHold); err != nil {
+			return err
+		}
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.isClosed() {
+		return ErrClosed
+	}
+	now := c.now()
+	for _, p := range a.early {
+		p.grant.renewed = a.renewed
+		p.grant.pins--
+	}
+	for _, p := range a.taken {
+		p.grant.start(p, a.lease, a.renewed)
+	}
+	a.early, a.taken = nil, nil
+	for i := range h.parts {
+		p := &h.parts[i]
+		if err := p.grant.failure(now); err != nil {
+			if p.parent == nil {
+				return errLate(a.lease)
+			}
+			return err
+		}
+	}
+	h.pinned, h.since = a.pinned, now
+	for i := range h.parts {
+		p := &h.parts[i]
+		g := p.grant
+		if a.pinned {
+			g.pins++
+		}
+		if a.minHold > 0 {
+			g.keepUntil = max(g.keepUntil, now.add(a.minHold))
+		}
+		if a.maxHold > 0 && p.parent == nil {
+			g.renewUntil = now.add(a.maxHold)
+		}
+		c.watchdog.schedule(g, now)
+	}
+	return nil
+}
+
+// undo gives back whatever a failed acquisition has, and returns its error.
+func (a *acquisition) undo(err error) error {
+	c := a.client
+	calls, _ := a.hold.release(nil)
+	c.send(calls...)
+	calls = append(calls, a.tidying...)
+	if len(calls) > 0 && (errors.Is(err, ErrBusy) || errors.Is(err, sender.ErrUnacked)) {
+		timer := time.NewTimer(min(tidyWait, c.timeout))
+		defer timer.Stop()
+		for _, k := range calls {
+			select {
+			case <-k.done:
+			case <-timer.C:
+				return err
+			case <-a.ctx.Done():
+				return err
+			}
+		}
+	}
+	return err
+}

@@ -1,0 +1,86 @@
+-- What every other part shares. scripts.go joins the files of this folder into
+-- one script, and docs/protocol.md describes the keys and the messages.
+--
+-- Redis runs the whole text on every call. Parts that a free lock never needs
+-- are therefore modules: functions that use() runs at most once a call.
+
+local call, format, match = redis.call, string.format, string.match
+
+-- Reply codes: done; no such owner; held by another.
+local OK, GONE, BUSY = 1, 2, 3
+local MUTEX = 'mutex:1'
+
+-- The operation in hand: the lock's hash, the stem of its other keys, the
+-- owner that asks, and its terms (see dispatch.lua).
+local key, base, owner, t
+
+-- Modules that other parts use before their text comes.
+local queue, shares, redisson
+
+local loaded = {}
+local function use(module)
+  local exports = loaded[module]
+  if not exports then
+    exports = module()
+    loaded[module] = exports
+  end
+  return exports
+end
+
+-- The server's clock in microseconds, read once a call.
+local clock
+local function now()
+  if not clock then
+    local time = call('time')
+    clock = time[1] * 1000000 + time[2]
+  end
+  return clock
+end
+
+-- A score as a number. miniredis's tonumber cannot read an exponent.
+local function score(text)
+  return text + 0
+end
+
+-- Every owner has a record at <base>:<id>, which expires with its place or its
+-- lease. This is a new one for the terms in hand:
+--   state token seq stamp since weight shape pid host \n label
+-- The state is w (waits, or has a reservation), h (holds) or k (kept by MinHold).
+local function newRecord(state, token)
+  t.rest = t.rest or format('%s %d %s %s %s\n', ARGV[2], now() / 1000, t.weight, t.shape, ARGV[4]) .. t.label
+  return state .. ' ' .. token .. ' 0 ' .. t.rest
+end
+
+-- A layout says how holders sit in the hash. A claim is a weight and a shape.
+--   seat(id, claim, ms)     adds a holder
+--   vacate(id, claim)       removes one, and says whether it was there
+--   left(id, claim)         its remaining time, or nil if it does not hold
+--   expire(id, claim, ms)   sets that time
+-- In this one the only holder's lease is the hash's TTL.
+local sole = {}
+
+function sole.seat(id, _, ms)
+  call('hset', key, id, '1')
+  call('pexpire', key, ms)
+end
+
+function sole.vacate(id)
+  return call('hdel', key, id) == 1
+end
+
+function sole.left(id)
+  return call('hexists', key, id) == 1 and call('pttl', key) or nil
+end
+
+function sole.expire(id, _, ms)
+  call('pexpire', key, ms)
+  -- While a slot migrates the record may be on another node. The hash decides.
+  redis.pcall('pexpire', base .. ':' .. id, ms)
+end
+
+local function layoutOf(claim)
+  if claim.shape == MUTEX then
+    return sole
+  end
+  return use(claim.redisson and redisson or shares)
+end

@@ -1,0 +1,59 @@
+-- Runs a batch. Each operation fails alone.
+--
+-- KEYS: one hash an operation.
+-- ARGV: whether to report on replication, the sender's clock, the stem of the
+--       inbox channels, "pid host"; then an owner and its terms an operation.
+-- The reply has one entry an operation: a code, {code, number, number,
+-- strings...}, or an error's text. The report on replication comes last.
+
+-- "verb ms weight shape flags", then for the terms that need them
+-- " seq depth other #base #channel " and the base, the channel and the label.
+local function parse(text)
+  local verb, ms, weight, shape, flags, more = match(text, '^(%a+) (%d+) (%d+) (%S+) (%S+)()')
+  local terms = {
+    ms = ms, ttl = tonumber(ms), weight = weight, shape = shape, label = '',
+    first = flags:find('1'), queue = flags:find('q'), fenced = flags:find('f'),
+    tombstone = flags:find('t'), announce = flags:find('a'),
+  }
+  if more <= #text then
+    local baseSize, channelSize, at
+    terms.seq, terms.depth, terms.other, baseSize, channelSize, at = match(text, '^ (%d+) (%d+) (%S*) (%d+) (%d+) ()', more)
+    local channelAt = at + baseSize
+    local labelAt = channelAt + channelSize
+    terms.label = text:sub(labelAt)
+    if channelAt > at then
+      terms.redisson, terms.base, terms.channel = true, text:sub(at, channelAt - 1), text:sub(channelAt, labelAt - 1)
+    end
+  end
+  terms.layout = layoutOf(terms)
+  terms.run = verbs[verb] or use(manage)[verb] or use(latch)[verb]
+  return terms
+end
+
+local replies, parsed = {}, {}
+local count = (#ARGV - 4) / 2
+for i = 1, count do
+  local text = ARGV[4 + 2 * i]
+  t = parsed[text]
+  if not t then
+    t = parse(text)
+    parsed[text] = t
+  end
+  key, owner = KEYS[i], ARGV[3 + 2 * i]
+  base = t.base or key
+  local ok, reply = pcall(t.run)
+  if not ok then
+    reply = type(reply) == 'table' and reply.err or tostring(reply)
+    -- go-redis leaves a demoted server only when it sees this error itself.
+    if reply:find('READONLY') then
+      return redis.error_reply("READONLY You can't write against a read only replica.")
+    end
+  end
+  replies[i] = reply
+end
+
+if ARGV[1] == '1' then
+  local ok, report = pcall(call, 'info', 'replication')
+  replies[count + 1] = ok and report or 'denied ' .. (type(report) == 'table' and report.err or tostring(report))
+end
+return replies

@@ -1,0 +1,63 @@
+-- A count-down latch: a hash of its count, the id that created it, and how
+-- often it has been set again after opening. An open latch stays until it
+-- expires, so that waiters can tell opened from expired.
+local function latch()
+  local LINGER = 10000
+  local l = {}
+
+  local function read()
+    local fields = call('hmget', key, 'latch:count', 'latch:origin', 'latch:round')
+    if not fields[1] and call('exists', key) == 1 then
+      error('WRONGTYPE the hash is not a latch', 0)
+    end
+    return tonumber(fields[1]), fields[2], tonumber(fields[3])
+  end
+
+  -- A receipt makes a change happen once, however often its request comes.
+  local function repeated()
+    return call('pexpire', key .. ':' .. owner, '60000') == 1
+  end
+
+  local function receipt()
+    call('set', key .. ':' .. owner, 'x', 'px', '60000')
+  end
+
+  function l.latchset()
+    if repeated() then
+      return OK
+    end
+    local count, origin, round = read()
+    if count and count > 0 then
+      return BUSY
+    end
+    receipt()
+    call('hset', key, 'latch:count', t.weight, 'latch:origin', origin or owner, 'latch:round', (round or 0) + 1)
+    call('pexpire', key, t.ms)
+    return OK
+  end
+
+  function l.latchdown()
+    if repeated() then
+      return OK
+    end
+    local count = read()
+    if not count then
+      return GONE
+    end
+    receipt()
+    if count > 0 and call('hincrby', key, 'latch:count', '-1') == 0 then
+      if call('pttl', key) < LINGER then
+        call('pexpire', key, LINGER)
+      end
+      announce()
+    end
+    return OK
+  end
+
+  function l.latchread()
+    local count, origin, round = read()
+    return count and { OK, count, round, origin } or GONE
+  end
+
+  return l
+end

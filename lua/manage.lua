@@ -1,0 +1,126 @@
+-- What is done to a lock that is already held: re-entry, hand-over, looking and
+-- breaking.
+local function manage()
+  local q = use(queue)
+  local m = {}
+
+  -- The depth is absolute, and a request older than the last one changes nothing.
+  function m.depth()
+    local left = t.layout.left(owner, t)
+    if not left or left == 0 then
+      return GONE
+    end
+    if left > 0 or t.ttl > 0 then
+      raise(left)
+    end
+    local record = q.read(owner)
+    if record then
+      if tonumber(record.seq) > tonumber(t.seq) then
+        return OK
+      end
+      record.seq = t.seq
+      q.write(owner, record, math.max(left, t.ttl, 1))
+    end
+    call('hset', key, t.layout.field and t.layout.field(owner, t) or owner, t.depth)
+    return OK
+  end
+
+  -- Moves a seat to a new owner, whose text names the old one. Replies with the
+  -- time left.
+  function m.resume()
+    if call('exists', base .. ':' .. owner) == 1 then
+      local left = t.layout.left(owner, t)
+      if not left or left <= 0 then
+        return GONE
+      end
+      raise(left)
+      return { OK, math.max(left, t.ttl), 1 }
+    end
+    local previous = t.other
+    local left = (t.layout == sole or q.read(previous)) and t.layout.left(previous, t)
+    if not left or left <= 0 then
+      return GONE
+    end
+    left = math.max(left, t.ttl)
+    call('del', base .. ':' .. previous)
+    t.layout.vacate(previous, t)
+    seat(owner, format('%d', left), newRecord('h', '0'))
+    return { OK, left }
+  end
+
+  -- Replies with the weight in use, and the shape.
+  function m.peek()
+    local lock = q.look()
+    return lock.shape and { OK, lock.used, 0, lock.shape } or GONE
+  end
+
+  -- Removes the named owner, or with none every holder. The queue stays.
+  function m.force()
+    q.look()
+    local holders, mode = q.vet()
+    local broken = {}
+    for _, holder in ipairs(holders) do
+      if owner == '' or owner == holder.id then
+        broken[#broken + 1] = holder.id
+      end
+    end
+    if #broken == 0 then
+      return GONE
+    end
+    for _, id in ipairs(broken) do
+      local record = q.read(id)
+      call('del', base .. ':' .. (id:gsub(':write$', '')))
+      if mode then
+        use(redisson).evict(id)
+      elseif record and not t.redisson then
+        local weight, shape = match(record.rest, '^(%d+) (%S+)')
+        local claim = { weight = weight, shape = shape }
+        layoutOf(claim).vacate(id, claim)
+      else
+        sole.vacate(id)
+      end
+    end
+    q.settle(true)
+    if t.announce then
+      if mode then
+        t.shape, t.channel = '', (t.channel:gsub('^redisson_lock__channel', 'redisson_rwlock'))
+      end
+      announce()
+    end
+    return OK
+  end
+
+  -- Changes nothing. Replies with the server's time in milliseconds, the mode,
+  -- and five strings for each living holder, then each waiter: the id, the
+  -- depth (0 for a waiter), the time left, a waiter's arrival, the record.
+  function m.inspect()
+    local holders, mode = q.vet()
+    local shared = call('exists', base .. ':shares') == 1
+    local reply = { OK, math.floor(now() / 1000), 0, mode or '' }
+    local function add(id, depth, left, arrived)
+      local record = call('get', base .. ':' .. (id:gsub(':write$', ''))) or ''
+      for _, value in ipairs({ id, depth, format('%d', left), format('%d', arrived), record }) do
+        reply[#reply + 1] = value
+      end
+    end
+    for _, holder in ipairs(holders) do
+      local left = call('pttl', shared and base .. ':' .. holder.id or key)
+      if mode == 'read' then
+        left = use(redisson).remaining(holder)
+      end
+      if left ~= -2 then
+        add(holder.id, holder.depth, left, 0)
+      end
+    end
+    local waiters = call('zrange', base .. ':queue', '0', '-1', 'withscores')
+    for i = 1, #waiters, 2 do
+      local id = match(waiters[i], '^%S+')
+      if call('exists', base .. ':' .. id) == 1 then
+        add(id, '0', 0, score(waiters[i + 1]) / 1000)
+      end
+    end
+    return #reply > 4 and reply or GONE
+  end
+
+  return m
+end

@@ -1,0 +1,89 @@
+-- An owner's life: take, renew, release. Any request may come twice, or after
+-- a newer one.
+local verbs = {}
+
+-- A token above every earlier one. The counter outlives its lead on the clock,
+-- so the clock has passed it by the time that it expires.
+local function fence()
+  local counter = base .. ':token'
+  local token = math.max((tonumber(call('get', counter)) or 0) + 1, now())
+  call('set', counter, format('%d', token), 'px', format('%d', 60000 + (token - now()) / 1000))
+  return format('%d', token)
+end
+
+-- The record comes first: a server out of memory then refuses before any change.
+local function seat(id, ms, record)
+  call('set', base .. ':' .. id, record, 'px', ms)
+  t.layout.seat(id, t, ms)
+end
+
+local function grant()
+  if t.fenced then
+    local token = fence()
+    seat(owner, t.ms, newRecord('h', token))
+    return { OK, tonumber(token) }
+  end
+  t.held = t.held or newRecord('h', '0')
+  seat(owner, t.ms, t.held)
+  return OK
+end
+
+-- Wakes the waiters of a lock that has no queue, and counts their connections.
+-- Messages are hints, so a user without channel rights loses only speed.
+local function announce()
+  local channel = t.channel or key
+  -- Redisson wakes one waiter on 0 and all of them on 1.
+  local message = t.shape == MUTEX and '0' or '1'
+  local listeners = tonumber(redis.pcall('publish', channel, message)) or 0
+  if t.redisson then
+    listeners = math.max(listeners, tonumber(redis.pcall('spublish', channel, message)) or 0)
+  end
+  return listeners
+end
+
+function verbs.take()
+  if t.first and call('exists', key, base .. ':queue', base .. ':shares', base .. ':' .. owner) == 0 then
+    return grant()
+  end
+  return use(queue).take()
+end
+
+-- Raises the owner's remaining time to the ttl, and never lowers it. It writes
+-- even when nothing changes, so that a WAIT after it covers the owner's grant.
+local function raise(left)
+  t.layout.expire(owner, t, left > t.ttl and format('%d', left) or t.ms)
+end
+
+-- With a ttl of 0 this only checks.
+function verbs.renew()
+  local left = t.layout.left(owner, t)
+  if not left then
+    return GONE
+  end
+  if t.ttl > 0 or (t.layout.repairs and left > 0) then
+    raise(left)
+  end
+  return OK
+end
+
+-- Ends the owner, holder or waiter. With a ttl, a placeholder that nobody can
+-- renew keeps its seat for that long.
+function verbs.release()
+  local record = base .. ':' .. owner
+  -- After a DEL, a server out of memory allows the writes that follow.
+  call('del', record)
+  if t.tombstone then
+    call('set', record, 'x', 'px', '60000')
+  end
+  local held = t.layout.vacate(owner, t)
+  if held and t.ttl > 0 then
+    seat(owner .. ':kept', t.ms, newRecord('k', '0'))
+  end
+  if call('exists', base .. ':queue') == 1 then
+    use(queue).leave()
+  end
+  if not held then
+    return GONE
+  end
+  return t.announce and { OK, announce() } or OK
+end

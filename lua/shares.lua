@@ -1,0 +1,77 @@
+-- The layout of read-write locks and semaphores. Each holder's lease is the TTL
+-- of its record, and the hash outlives them all. <base>:shares orders the
+-- holders by expiry; its first member, USED, scores minus their total weight.
+function shares()
+  local USED = 'used'
+  local layout = {}
+
+  local function member(id, claim)
+    return id .. ' ' .. claim.weight .. ' ' .. claim.shape
+  end
+
+  local function index(id, claim, ms)
+    call('zadd', base .. ':shares', format('%d', now() / 1000 + ms), member(id, claim))
+  end
+
+  -- The index expires after the hash: a hash without one reads as a mutex.
+  local function cover(ms)
+    if call('pttl', key) < tonumber(ms) then
+      call('pexpire', key, ms)
+      call('pexpire', base .. ':shares', ms)
+    end
+  end
+
+  function layout.seat(id, claim, ms)
+    call('hset', key, id, '1')
+    index(id, claim, ms)
+    call('zincrby', base .. ':shares', '-' .. claim.weight, USED)
+    cover(ms)
+  end
+
+  function layout.vacate(id, claim)
+    local held = call('hdel', key, id) == 1
+    local all = base .. ':shares'
+    if call('zrem', all, member(id, claim)) == 1 and score(call('zincrby', all, claim.weight, USED)) >= 0 then
+      call('del', all)
+    end
+    return held
+  end
+
+  function layout.left(id, claim)
+    if call('hexists', key, id) == 0 then
+      return nil
+    end
+    local left = call('pttl', base .. ':' .. id)
+    if left <= 0 or not call('zscore', base .. ':shares', member(id, claim)) then
+      -- A migrating slot may have them on another node. If the lease has run
+      -- out instead, the holder knows by its own clock.
+      error('TRYAGAIN the keys of the lock are not all here', 0)
+    end
+    return left
+  end
+
+  function layout.expire(id, claim, ms)
+    call('pexpire', base .. ':' .. id, ms)
+    index(id, claim, ms)
+    cover(ms)
+  end
+
+  -- Drops lapsed holders. Returns the shape, the weight in use and the time to
+  -- the next expiry, or nothing if no share is held.
+  function layout.survey()
+    while true do
+      local first = call('zrange', base .. ':shares', '0', '1', 'withscores')
+      if not first[3] then
+        return nil
+      end
+      local id, weight, shape = match(first[3], '^(%S+) (%d+) (%S+)$')
+      local left = call('pttl', base .. ':' .. id)
+      if left > 0 and call('hexists', key, id) == 1 then
+        return shape, -score(first[2]), left
+      end
+      layout.vacate(id, { weight = weight, shape = shape })
+    end
+  end
+
+  return layout
+end

@@ -1,0 +1,124 @@
+package leasehold
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// NewQuorum returns a Client that holds each lock on a majority of three or more
+// independent servers, as Redlock does. It offers [Mutex] and [MultiMutex], with
+// no queue and no fencing tokens. It does no I/O.
+//
+// Every process must list the same servers. One that restarts without its data
+// must stay away for longer than the longest lease.
+func NewQuorum(rdbs []redis.UniversalClient, opts ...Option) (*Client, error) {
+	if len(rdbs) < 3 {
+		return nil, fmt.Errorf("leasehold: %w", invalid("a quorum of %d servers survives no failure; give it 3 or more, or use New", len(rdbs)))
+	}
+	c, err := newClient(rdbs, opts)
+	if err != nil {
+		return nil, err
+	}
+	if c.redisson {
+		return nil, fmt.Errorf("leasehold: %w", invalid("Redisson's locks live on one server; use New with WithRedisson"))
+	}
+	for i, rdb := range rdbs {
+		if j := slices.IndexFunc(rdbs[:i], func(other redis.UniversalClient) bool { return sameServer(rdb, other) }); j >= 0 {
+			return nil, fmt.Errorf("leasehold: servers %d and %d: %w", j, i, errSameServer)
+		}
+	}
+	return c, nil
+}
+
+var errSameServer = invalid("the quorum lists the same server twice; give it independent servers")
+
+// sameServer catches what shows without I/O. Replies give away the rest.
+func sameServer(a, b redis.UniversalClient) bool {
+	if reflect.ValueOf(a).Comparable() && a == b {
+		return true
+	}
+	x, okX := a.(*redis.Client)
+	y, okY := b.(*redis.Client)
+	// Every failover client has the same stand-in for an address.
+	return okX && okY && x.Options().Addr == y.Options().Addr && x.Options().Addr != "FailoverClient"
+}
+
+// tally returns a quorum's reply, and whether it is final. k.mu is held.
+func (k *call) tally(graceOver bool) (reply, bool) {
+	var (
+		yes, no []reply
+		failure error
+		failed  int
+		seen    []string
+	)
+	for i := range k.requests {
+		r := &k.requests[i]
+		if !r.finished {
+			continue
+		}
+		err := r.reply.err
+		if err == nil && r.identity != "" && slices.Contains(seen, r.identity) {
+			err = errSameServer
+		}
+		switch {
+		case err != nil:
+			if failed++; failure == nil || !passing(err) {
+				failure = err
+			}
+			continue
+		case r.reply.code == codeOK:
+			yes = append(yes, r.reply)
+		default:
+			no = append(no, r.reply)
+		}
+		seen = append(seen, r.identity)
+	}
+
+	majority := len(k.requests)/2 + 1
+	spare := len(k.requests) - majority
+	// Whether an owner still holds is known only from a majority. For the other
+	// verbs a majority of answers will do, so a silent server delays nothing.
+	decisive := k.verb == verbRenew || k.verb == verbDepth || k.verb == verbResume
+	switch {
+	case len(yes) >= majority:
+		// The first number of a resume is the time left, where the least counts.
+		return slices.MinFunc(yes, func(x, y reply) int { return int(min(max(x.a-y.a, -1), 1)) }), true
+	case len(no) > spare && k.verb != verbForce:
+		return refusal(no, majority), true
+	case failed > spare || k.open == 0 && decisive:
+		return reply{err: failure}, true
+	case decisive || len(yes)+len(no) < majority:
+		return reply{}, false
+	case k.open > 0 && !graceOver:
+		if k.grace == nil {
+			k.grace = time.AfterFunc(k.client.now().sub(k.sent)+10*time.Millisecond, func() {
+				k.mu.Lock()
+				k.decide(true)
+			})
+		}
+		return reply{}, false
+	case len(yes) > 0 && (k.verb == verbRelease || k.verb == verbForce):
+		return yes[0], true
+	}
+	return refusal(no, majority), true
+}
+
+// refusal picks the reply that says most: a holder, and its latest expiry.
+func refusal(no []reply, majority int) reply {
+	best, seats, most := no[0], map[string]int{}, 0
+	for _, r := range no {
+		if r.code == codeBusy && len(r.texts) > 0 {
+			seats[r.texts[0]]++
+			most = max(most, seats[r.texts[0]])
+		}
+		if r.code > best.code || r.code == best.code && r.a > best.a {
+			best = r
+		}
+	}
+	best.split = most < majority
+	return best
+}
