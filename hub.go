@@ -2,9 +2,10 @@ package leasehold
 
 import (
 	"container/list"
-	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/redis/go-redis/v9"
 
 	"github.com/leasehold/leasehold/internal/inbox"
 )
@@ -15,18 +16,21 @@ import (
 type hub struct {
 	client *Client
 	inbox  string
-	// missed counts the notices that may have been for a waiter not yet listening.
+	// missed counts the notices that found no listener. A waiter listens only
+	// once it has been refused, and its offer can beat that reply.
 	missed atomic.Uint64
 
 	mu      sync.Mutex // guards the rest, and every ear and topic
+	recent  [32]notice // the latest of those, in a ring
 	owners  map[string]*ear
 	topics  map[string]*topic // by channel, while someone listens
-	inboxes []connection
+	inboxes map[place]*inbox.Inbox
 }
 
-type connection struct {
-	source inbox.Source
-	*inbox.Inbox
+// A place is where an inbox connects: a server, or one node of a cluster.
+type place struct {
+	server int
+	node   *redis.Client
 }
 
 // A topic is a channel and its listeners, oldest first.
@@ -41,6 +45,7 @@ type topic struct {
 func (h *hub) init(c *Client, channel string) {
 	h.client, h.inbox = c, channel
 	h.owners, h.topics = map[string]*ear{}, map[string]*topic{}
+	h.inboxes = map[place]*inbox.Inbox{}
 }
 
 // channel is where the release of a lock without a queue is announced.
@@ -55,15 +60,11 @@ func (c *Client) channel(key string, kind Kind) string {
 // whether it can expect to hear.
 func (h *hub) listen(w *waiter) (live bool) {
 	c, e := h.client, w.ear
-	sources, sharded := make([]inbox.Source, 0, 5), false
-	for _, rdb := range c.rdbs {
-		sources = append(sources, rdb)
-	}
-	if c.redisson {
-		// A sharded channel is heard only on the node that has its slot.
-		if node := c.servers[0].Node(w.key); node != nil {
-			sources[0], sharded = node, true
-		}
+	// On a cluster, listen at the lock's own node. A sharded channel is heard
+	// nowhere else, and the bus to other nodes can hold a message for 40 ms.
+	nodes := make([]*redis.Client, 0, 5)
+	for _, s := range c.servers {
+		nodes = append(nodes, s.Node(w.key))
 	}
 
 	h.mu.Lock()
@@ -76,21 +77,34 @@ func (h *hub) listen(w *waiter) (live bool) {
 		h.join(w)
 	}
 	t := e.topic
-	for i, source := range sources {
-		home := h.connect(i, source, sharded)
+	for i, node := range nodes {
+		home := h.connect(i, node)
 		if i == len(t.homes) {
 			t.homes = append(t.homes, home)
-		} else if t.homes[i] != home {
+		} else if t.homes[i] != home && t.channel != h.inbox {
 			t.homes[i].Leave(t.channel)
 			t.homes[i] = home
 		}
 		live = home.Listen(t.channel) || live
 	}
-	// A message may have come between the attempt and now.
-	if joined && live && (w.owner == "" || h.missed.Load() != w.missed) {
-		e.look = 0
+	if joined && live {
+		h.catchUp(w)
 	}
 	return live
+}
+
+// catchUp gives a new listener what came between its attempt and now.
+func (h *hub) catchUp(w *waiter) {
+	size, end := uint64(len(h.recent)), h.missed.Load()
+	if w.owner == "" || end-w.missed > size {
+		w.ear.tell(0)
+		return
+	}
+	for i := w.missed; i < end; i++ {
+		if n := h.recent[i%size]; n.owner == w.owner {
+			h.deliver(w.ear, n)
+		}
+	}
 }
 
 func (h *hub) join(w *waiter) {
@@ -107,25 +121,18 @@ func (h *hub) join(w *waiter) {
 	}
 }
 
-// connect returns the inbox of a server, or of a cluster's node.
-func (h *hub) connect(server int, source inbox.Source, node bool) *inbox.Inbox {
-	c := h.client
-	open := func(source inbox.Source) {
-		h.inboxes = append(h.inboxes, connection{source, inbox.New(source, inbox.Config{
-			Sharded: len(h.inboxes) >= len(c.rdbs), Timeout: c.timeout, Needed: h.needed, Message: h.message, Gap: h.gap,
-		})})
-	}
-	for len(h.inboxes) < len(c.rdbs) {
-		open(c.rdbs[len(h.inboxes)])
-	}
-	if node {
-		server = slices.IndexFunc(h.inboxes, func(conn connection) bool { return conn.source == source })
-		if server < 0 {
-			server = len(h.inboxes)
-			open(source)
+func (h *hub) connect(server int, node *redis.Client) *inbox.Inbox {
+	c, at := h.client, place{server, node}
+	if h.inboxes[at] == nil {
+		var source inbox.Source = c.rdbs[server]
+		if node != nil {
+			source = node
 		}
+		h.inboxes[at] = inbox.New(source, inbox.Config{
+			Sharded: c.redisson && node != nil, Timeout: c.timeout, Needed: h.needed, Message: h.message, Gap: h.gap,
+		})
 	}
-	return h.inboxes[server].Inbox
+	return h.inboxes[at]
 }
 
 func (h *hub) leave(e *ear) {
@@ -203,14 +210,18 @@ func (h *hub) message(channel, payload string) {
 		return
 	}
 	n, ok := parseNotice(payload)
-	switch e := h.owners[n.owner]; {
-	case !ok:
-	case e == nil:
-		h.missed.Add(1)
-	case n.offer:
+	if e := h.owners[n.owner]; ok && e != nil {
+		h.deliver(e, n)
+	} else if ok {
+		h.recent[(h.missed.Add(1)-1)%uint64(len(h.recent))] = n
+	}
+}
+
+func (h *hub) deliver(e *ear, n notice) {
+	if n.offer {
 		e.offer = n
 		e.tell(0)
-	default:
+	} else {
 		e.tell(h.client.now().add(millis(n.n + 1)))
 	}
 }
@@ -218,7 +229,7 @@ func (h *hub) message(channel, payload string) {
 func (h *hub) gap(channel string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.missed.Add(1)
+	h.missed.Add(uint64(len(h.recent)) + 1) // more than anyone can catch up on
 	if t := h.topics[channel]; t != nil {
 		t.wake(true)
 	}
@@ -240,8 +251,8 @@ func (h *hub) needed() bool {
 func (h *hub) each(f func(*inbox.Inbox)) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for _, conn := range h.inboxes {
-		f(conn.Inbox)
+	for _, in := range h.inboxes {
+		f(in)
 	}
 }
 

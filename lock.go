@@ -249,7 +249,7 @@ func (a *acquisition) refused(p *part, r reply, queues bool) error {
 	if queues {
 		a.placed = true
 		a.offers = a.lease >= placeLease && a.minHold == 0 && !r.replicated && len(a.targets) == 1
-		a.waiter.expect(p.grant.id, r.a, r.b)
+		a.waiter.expect(p.grant.id, p.target.key, r.a, r.b)
 	} else {
 		a.giveBack(p, false)
 		a.waiter.watch(c.channel(p.target.key, a.kind), p.target.key, r.a)

@@ -56,8 +56,8 @@ func (w *waiter) mark() {
 
 // expect records a place in a queue; watch records a lock that has none.
 // due is in milliseconds, and negative if the lock has no expiry.
-func (w *waiter) expect(owner string, due, rank int64) {
-	w.watch(w.lock.client.hub.inbox, "", due)
+func (w *waiter) expect(owner, key string, due, rank int64) {
+	w.watch(w.lock.client.hub.inbox, key, due)
 	w.owner, w.rank = owner, rank
 }
 

@@ -53,6 +53,7 @@ type Inbox struct {
 	channels map[string]bool // wanted; true once confirmed
 	dirty    map[string]bool // listened to or left since the connection last caught up
 	running  bool
+	listened time.Time
 }
 
 // New returns an Inbox, which connects when it is first given a channel.
@@ -62,10 +63,12 @@ func New(source Source, cfg Config) *Inbox {
 	return in
 }
 
-// Listen adds a channel if it is new, and reports whether it is live.
+// Listen adds a channel if it is new, and reports whether it is live. A failed
+// connection is replaced only while Listen is called every second or so.
 func (in *Inbox) Listen(channel string) bool {
 	in.mu.Lock()
 	defer in.mu.Unlock()
+	in.listened = time.Now()
 	live, known := in.channels[channel]
 	if !known {
 		in.channels[channel] = false
@@ -123,8 +126,8 @@ func (in *Inbox) run() {
 		}
 		needed := in.cfg.Needed()
 		in.mu.Lock()
-		// A waiter that arrives just now calls Listen again when it next polls.
-		in.running = needed && len(in.channels) > 0 && in.ctx.Err() == nil
+		// Whoever still wants this server calls Listen again when it next polls.
+		in.running = needed && time.Since(in.listened) < 2*pingEvery && len(in.channels) > 0 && in.ctx.Err() == nil
 		running := in.running
 		in.mu.Unlock()
 		if !running {
