@@ -22,7 +22,7 @@ var luaFiles embed.FS
 // script joins the files of lua/, each after those that it uses.
 var script = sync.OnceValue(func() sender.Script {
 	var source strings.Builder
-	for _, name := range []string{"common", "shares", "owner", "queue", "manage", "redisson", "latch", "dispatch"} {
+	for _, name := range []string{"plain", "common", "shares", "owner", "queue", "manage", "redisson", "latch", "dispatch"} {
 		text, err := luaFiles.ReadFile("lua/" + name + ".lua")
 		if err != nil {
 			panic(err)

@@ -52,10 +52,10 @@ local function newRecord(state, token)
 end
 
 -- A layout says how holders sit in the hash. A claim is a weight and a shape.
---   seat(id, claim, ms)     adds a holder
---   vacate(id, claim)       removes one, and says whether it was there
---   left(id, claim)         its remaining time, or nil if it does not hold
---   expire(id, claim, ms)   sets that time
+--   seat(id, claim, ms, fresh)  adds a holder; fresh if the lock has no keys yet
+--   vacate(id, claim)           removes one, and says whether it was there
+--   left(id, claim)             its remaining time, or nil if it does not hold
+--   expire(id, claim, ms)       sets that time
 -- In this one the only holder's lease is the hash's TTL.
 local sole = {}
 

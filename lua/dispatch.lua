@@ -1,4 +1,4 @@
--- Runs a batch. Each operation fails alone.
+-- Runs what plain.lua has left of a batch. Each operation fails alone.
 --
 -- KEYS: one hash an operation.
 -- ARGV: whether to report on replication, the sender's clock, the stem of the
@@ -30,9 +30,12 @@ local function parse(text)
   return terms
 end
 
-local replies, parsed = {}, {}
-local count = (#ARGV - 4) / 2
-for i = 1, count do
+local function failure(err)
+  return type(err) == 'table' and err.err or tostring(err)
+end
+
+local parsed = {}
+local function run(i)
   local text = ARGV[4 + 2 * i]
   t = parsed[text]
   if not t then
@@ -42,18 +45,20 @@ for i = 1, count do
   key, owner = KEYS[i], ARGV[3 + 2 * i]
   base = t.base or key
   local ok, reply = pcall(t.run)
-  if not ok then
-    reply = type(reply) == 'table' and reply.err or tostring(reply)
-    -- go-redis leaves a demoted server only when it sees this error itself.
-    if reply:find('READONLY') then
-      return redis.error_reply("READONLY You can't write against a read only replica.")
-    end
+  return ok and reply or failure(reply)
+end
+
+for i = 1, #replies do
+  local reply = replies[i] or run(i)
+  -- go-redis leaves a demoted server only when it sees this error itself.
+  if type(reply) == 'string' and reply:find('READONLY') then
+    return redis.error_reply("READONLY You can't write against a read only replica.")
   end
   replies[i] = reply
 end
 
 if ARGV[1] == '1' then
   local ok, report = pcall(call, 'info', 'replication')
-  replies[count + 1] = ok and report or 'denied ' .. (type(report) == 'table' and report.err or tostring(report))
+  replies[#replies + 1] = ok and report or 'denied ' .. failure(report)
 end
 return replies

@@ -12,19 +12,19 @@ local function fence()
 end
 
 -- The record comes first: a server out of memory then refuses before any change.
-local function seat(id, ms, record)
+local function seat(id, ms, record, fresh)
   call('set', base .. ':' .. id, record, 'px', ms)
-  t.layout.seat(id, t, ms)
+  t.layout.seat(id, t, ms, fresh)
 end
 
-local function grant()
+local function grant(fresh)
   if t.fenced then
     local token = fence()
-    seat(owner, t.ms, newRecord('h', token))
+    seat(owner, t.ms, newRecord('h', token), fresh)
     return { OK, tonumber(token) }
   end
   t.held = t.held or newRecord('h', '0')
-  seat(owner, t.ms, t.held)
+  seat(owner, t.ms, t.held, fresh)
   return OK
 end
 
@@ -43,7 +43,7 @@ end
 
 function verbs.take()
   if t.first and call('exists', key, base .. ':queue', base .. ':shares', base .. ':' .. owner) == 0 then
-    return grant()
+    return grant(true)
   end
   return use(queue).take()
 end

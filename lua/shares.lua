@@ -3,35 +3,42 @@
 -- holders by expiry; its first member, USED, scores minus their total weight.
 function shares()
   local USED = 'used'
-  local layout = {}
+  local layout, expiries = {}, {}
 
   local function member(id, claim)
     return id .. ' ' .. claim.weight .. ' ' .. claim.shape
   end
 
-  local function index(id, claim, ms)
-    call('zadd', base .. ':shares', format('%d', now() / 1000 + ms), member(id, claim))
+  local function index(id, claim, ms, ...)
+    expiries[ms] = expiries[ms] or format('%d', now() / 1000 + ms)
+    call('zadd', base .. ':shares', expiries[ms], member(id, claim), ...)
   end
 
   -- The index expires after the hash: a hash without one reads as a mutex.
-  local function cover(ms)
-    if call('pttl', key) < tonumber(ms) then
+  local function cover(ms, fresh)
+    if fresh or call('pttl', key) < tonumber(ms) then
       call('pexpire', key, ms)
       call('pexpire', base .. ':shares', ms)
     end
   end
 
-  function layout.seat(id, claim, ms)
+  function layout.seat(id, claim, ms, fresh)
     call('hset', key, id, '1')
-    index(id, claim, ms)
-    call('zincrby', base .. ':shares', '-' .. claim.weight, USED)
-    cover(ms)
+    if fresh then
+      index(id, claim, ms, '-' .. claim.weight, USED)
+    else
+      index(id, claim, ms)
+      call('zincrby', base .. ':shares', '-' .. claim.weight, USED)
+    end
+    cover(ms, fresh)
   end
 
   function layout.vacate(id, claim)
     local held = call('hdel', key, id) == 1
     local all = base .. ':shares'
-    if call('zrem', all, member(id, claim)) == 1 and score(call('zincrby', all, claim.weight, USED)) >= 0 then
+    if call('exists', key) == 0 then
+      call('del', all)
+    elseif call('zrem', all, member(id, claim)) == 1 and score(call('zincrby', all, claim.weight, USED)) >= 0 then
       call('del', all)
     end
     return held
