@@ -5,40 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
 	"sync"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/sender"
 )
-
-// An owner is one id in Redis. It keeps track of where its first request may
-// have got to, so that its release undoes exactly that.
-type owner struct {
-	id     string
-	mu     sync.Mutex // guards traces
-	traces []trace    // by server
-	one    [1]trace
-}
-
-// A trace is what an owner may have left on one server.
-type trace struct {
-	flying  bool     // its first request is not finished
-	present bool     // the server may know the owner
-	stray   bool     // a first request went unanswered, and may still arrive
-	parked  *request // the release, held back so as not to overtake it
-}
-
-func (c *Client) newID() string {
-	return string(strconv.AppendUint(append(make([]byte, 0, 64), c.idStem...), c.owners.Add(1), 10))
-}
-
-func (o *owner) init(c *Client) {
-	o.id, o.traces = c.newID(), o.one[:]
-	if len(c.servers) > 1 {
-		o.traces = make([]trace, len(c.servers))
-	}
-}
 
 // A call is one operation, sent to every server of the Client and re-sent until
 // it is answered or its deadline passes. One server is a quorum of one.
@@ -74,6 +45,7 @@ type request struct {
 	deadline instant
 	tries    int
 	doubt    bool   // an earlier transmission may have run
+	known    bool   // the server may know the owner from an earlier call
 	ran      bool   // an earlier transmission did
 	variant  *terms // if they differ from the call's
 	finished bool
@@ -81,11 +53,12 @@ type request struct {
 	reply    reply
 }
 
-var callPool = sync.Pool{New: func() any { return &call{done: make(chan struct{}, 1)} }}
-
 // newCall prepares an operation on one name of a claim.
 func newCall(v verb, cl claim, key, id string) *call {
-	k := callPool.Get().(*call)
+	k, _ := cl.client.calls.Get().(*call)
+	if k == nil {
+		k = &call{done: make(chan struct{}, 1)}
+	}
 	k.client, k.key, k.id = cl.client, key, id
 	k.terms = terms{verb: v, kind: cl.kind, size: cl.size, weight: cl.weight}
 	return k
@@ -97,8 +70,9 @@ func (k *call) outcome() reply {
 	r, reusable := k.reply, len(k.requests) == 1 && !k.dropped
 	k.mu.Unlock()
 	if reusable {
+		c := k.client
 		*k = call{done: k.done}
-		callPool.Put(k)
+		c.calls.Put(k)
 	}
 	return r
 }
@@ -129,8 +103,6 @@ func (c *Client) send(calls ...*call) {
 	}
 }
 
-var timerPool = sync.Pool{New: func() any { return time.NewTimer(longest) }}
-
 // ask sends the calls and returns when each has its outcome. If the deadline
 // passes, ctx ends or stop is closed first, that is the outcome of the rest.
 func (c *Client) ask(ctx context.Context, stop <-chan struct{}, deadline instant, calls ...*call) {
@@ -138,8 +110,8 @@ func (c *Client) ask(ctx context.Context, stop <-chan struct{}, deadline instant
 		k.deadline = deadline
 	}
 	c.send(calls...)
-	timer := timerPool.Get().(*time.Timer)
-	timer.Reset(deadline.sub(calls[0].sent))
+	timer := c.timer(deadline.sub(calls[0].sent))
+	defer c.putTimer(timer)
 	var err error
 	for _, k := range calls {
 		if err == nil {
@@ -156,8 +128,6 @@ func (c *Client) ask(ctx context.Context, stop <-chan struct{}, deadline instant
 		}
 		k.drop(err)
 	}
-	timer.Stop()
-	timerPool.Put(timer)
 }
 
 // askOne is ask for a call that stands alone.
@@ -183,58 +153,6 @@ func (k *call) drop(err error) {
 		err = k.cause
 	}
 	k.decided, k.reply = true, reply{err: err}
-}
-
-// depart notes a request that creates or ends the owner, and reports whether it
-// is to be sent now.
-func (o *owner) depart(r *request) bool {
-	o.mu.Lock()
-	t := &o.traces[r.server]
-	if r.call.verb != verbRelease {
-		t.flying = true
-		o.mu.Unlock()
-		return true
-	}
-	r.call.client.active.Add(1)
-	if t.flying {
-		t.parked = r
-	}
-	seen := *t
-	o.mu.Unlock()
-	switch {
-	case seen.flying:
-	case !seen.present:
-		r.finish(reply{code: codeGone})
-	default:
-		if seen.stray {
-			variant := r.call.terms
-			variant.flags |= flagTombstone
-			r.variant = &variant
-		}
-		return true
-	}
-	return false
-}
-
-// arrive notes what a finished first request has left, and lets the release go.
-func (o *owner) arrive(r *request, present bool) {
-	o.mu.Lock()
-	t := &o.traces[r.server]
-	t.flying = false
-	t.present = t.present || present || r.doubt
-	t.stray = t.stray || r.doubt
-	release := t.parked
-	t.parked = nil
-	o.mu.Unlock()
-	if release == nil {
-		return
-	}
-	c := r.call.client
-	release.deadline = c.now().add(c.timeout)
-	if o.depart(release) {
-		c.servers[release.server].Submit(release)
-	}
-	c.active.Add(-1) // depart has counted it again
 }
 
 func (r *request) terms() *terms {
@@ -273,7 +191,7 @@ func (r *request) Done(a sender.Answer) {
 	switch {
 	case errors.Is(reply.err, errNotALock) && k.id != "" && (k.verb == verbRenew || k.verb == verbDepth || k.verb == verbRelease):
 		reply.code, reply.err = codeGone, nil
-	case reply.code == codeOK && reply.b == 1 && k.flags&flagFirst != 0 && len(k.requests) > 1 && !r.ran && !r.doubt:
+	case reply.code == codeOK && reply.b == 1 && k.flags&flagFirst != 0 && len(k.requests) > 1 && !r.known && !r.ran && !r.doubt:
 		// The owner was there before its first request: by way of another entry.
 		reply.err = errSameServer
 	case reply.code == codeOK && a.Unacked != nil && k.acked():

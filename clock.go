@@ -16,6 +16,21 @@ func (c *Client) at(t time.Time) instant { return instant(t.Sub(c.start)) }
 func (i instant) add(d time.Duration) instant { return i + instant(min(d, longest)) }
 func (i instant) sub(j instant) time.Duration { return time.Duration(i - j) }
 
+// timer returns a running timer, which goes back through putTimer.
+func (c *Client) timer(d time.Duration) *time.Timer {
+	t, _ := c.timers.Get().(*time.Timer)
+	if t == nil {
+		return time.NewTimer(d)
+	}
+	t.Reset(d)
+	return t
+}
+
+func (c *Client) putTimer(t *time.Timer) {
+	t.Stop()
+	c.timers.Put(t)
+}
+
 // floor rounds down to a grid, so that requests due at about one time share a batch.
 func (i instant) floor(grid time.Duration) instant { return i - i%instant(grid) }
 

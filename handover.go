@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 )
@@ -25,6 +26,7 @@ type ticket struct {
 	MinHold, MaxHold time.Duration // what is left of them
 	Label            []byte
 	Token            int64
+	Stray            bool // a first request of an owner may still be on its way
 }
 
 var (
@@ -101,6 +103,7 @@ func (h *Hold) surrender() (ticket, error) {
 		g := h.parts[i].grant
 		t.Names, t.Owners, g.depth = append(t.Names, []byte(g.target.name)), append(t.Owners, g.id), 0
 		c.watchdog.remove(g)
+		t.Stray = t.Stray || g.traced(func(t trace) bool { return t.stray || t.flying > 0 })
 	}
 	return t, nil
 }
@@ -123,8 +126,22 @@ func (c *Client) Resume(ctx context.Context, ticket string) (context.Context, *H
 	}
 	l := &lock{}
 	l.init(c, t.Kind, t.Size, opts, t.names()...)
-	a := acquisition{claim: claim{l, t.Weight}, ctx: ctx, resumes: t.Owners, token: t.Token}
+	a := acquisition{claim: claim{l, t.Weight}, ctx: ctx, resumes: &t}
 	return a.run(0, t.Lease)
+}
+
+// rewrite turns the take of a part into the replacement of its earlier owner.
+func (t *ticket) rewrite(k *call, p *part) {
+	k.verb, k.other = verbResume, t.Owners[p.hold.index(p.target.name)]+"="+strconv.FormatInt(t.Token, 10)
+	if !t.Renewed {
+		k.ttl = 0
+	}
+	if t.Stray {
+		k.flags |= flagTombstone
+	}
+	if t.MinHold > 0 {
+		p.grant.keepUntil = k.client.now().add(t.MinHold) // also if the resume is undone
+	}
 }
 
 func parseTicket(text string) (t ticket, ok bool) {

@@ -320,7 +320,7 @@ func (p *part) release(now instant) *call {
 		return g.depthCall(0)
 	}
 	p.hold.claim.client.watchdog.remove(g)
-	return g.releaseCall(max(g.keepUntil.sub(now), 0))
+	return g.releaseCall(now)
 }
 
 func (h *Hold) reportLoss(err error) {

@@ -26,8 +26,7 @@ type acquisition struct {
 	explicit bool // the caller chose the lease
 	pinned   bool // the release is certain, so renewal outlasts ctx
 	until    instant
-	resumes  []string // the owners to replace, by name, when resuming
-	token    int64    // and their token
+	resumes  *ticket // if it takes over a hold
 
 	waiter waiter
 	hold   *Hold
@@ -38,6 +37,7 @@ type acquisition struct {
 	early   []*part // granted in earlier rounds, and kept alive since
 	placed  bool    // missing[0] has a place in the queue
 	offers  bool    // and may start on an offer
+	slipped bool    // what was taken could not be kept; another go may succeed
 	splits  int
 	tidying []*call // the releases of the latest round
 	parts   [1]*part
@@ -80,7 +80,7 @@ func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, er
 	var err error
 	if a.lease, err = a.check(lease); err == nil {
 		err = a.gather()
-		for errors.Is(err, errSlipped) && c.now() < a.until {
+		for a.slipped && c.now() < a.until {
 			err = a.gather()
 		}
 	}
@@ -100,7 +100,7 @@ var errSlipped = &outage{cause: errors.New("one name was lost while the others w
 // gather gets every name, or gives back what it got.
 func (a *acquisition) gather() error {
 	a.hold = newHold(a.ctx, a.claim)
-	a.missing, a.taken, a.early, a.placed = a.parts[:0], nil, nil, false
+	a.missing, a.taken, a.early, a.placed, a.slipped = a.parts[:0], nil, nil, false, false
 	err := a.reenter()
 	if err == nil && len(a.missing) > 0 {
 		ctx := a.ctx
@@ -109,14 +109,15 @@ func (a *acquisition) gather() error {
 		}
 		err = a.waiter.await(ctx, a.until, func(deadline instant) error { return a.try(ctx, deadline) })
 	}
+	several := len(a.early) > 0 && a.resumes == nil
 	if err == nil {
-		err = a.open()
+		if err = a.open(); err == nil {
+			return nil
+		}
+		a.slipped = passing(err)
 	}
-	if err == nil {
-		return nil
-	}
-	if errors.Is(err, ErrLost) && a.ctx.Err() == nil && len(a.early) > 0 {
-		err = errSlipped
+	if several && errors.Is(err, ErrLost) && a.ctx.Err() == nil {
+		a.slipped, err = true, errSlipped
 	}
 	return a.undo(err)
 }
@@ -153,7 +154,9 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 			r := k.outcome()
 			switch {
 			case at >= 0:
-				a.giveBack(p, r.code != codeBusy)
+				if !inDoubt(err) || !inDoubt(r.err) {
+					a.giveBack(p, r.code != codeBusy)
+				}
 			case r.err == nil && r.code == codeOK && a.granted(p.grant, sent, r):
 				a.taken, a.missing, a.placed = round[:i+1], a.missing[1:], false
 			default:
@@ -188,10 +191,7 @@ func (a *acquisition) takeCall(p *part, head bool) *call {
 		k.flags |= flagQueue
 	}
 	if a.resumes != nil {
-		k.verb, k.other = verbResume, a.resumes[a.hold.index(p.target.name)]
-		if !a.renewed {
-			k.ttl = 0
-		}
+		a.resumes.rewrite(k, p)
 	}
 	return k
 }
@@ -200,7 +200,7 @@ func (a *acquisition) takeCall(p *part, head bool) *call {
 func (a *acquisition) granted(g *grant, sent instant, r reply) bool {
 	lease := a.lease
 	if g.token = r.a; a.resumes != nil {
-		g.token = a.token
+		g.token = a.resumes.Token
 		if !a.renewed {
 			lease = millis(r.a)
 		}
@@ -231,8 +231,7 @@ func (a *acquisition) refused(p *part, r reply, queues bool) error {
 	c := a.client
 	switch {
 	case r.err != nil:
-		// A place is kept through an outage, and checked in on afterwards.
-		if !a.placed || errors.Is(r.err, sender.ErrUnacked) {
+		if !inDoubt(r.err) {
 			a.giveBack(p, true)
 		}
 		return &lockError{a.kind, p.target.name, r.err}
@@ -264,16 +263,20 @@ func (a *acquisition) refused(p *part, r reply, queues bool) error {
 	return &lockError{a.kind, p.target.name, ErrBusy}
 }
 
+// inDoubt reports whether an attempt may have left a place or a grant that the
+// next one can find. The owner is then kept, or it would wait behind itself.
+func inDoubt(err error) bool { return passing(err) && !errors.Is(err, sender.ErrUnacked) }
+
 // giveBack ends the part's owner. Another attempt takes a new id.
 func (a *acquisition) giveBack(p *part, announce bool) {
-	if k := p.grant.releaseCall(0); k != nil {
+	if k := p.grant.releaseCall(a.client.now()); k != nil {
 		if !announce && len(a.client.servers) > 1 {
 			k.flags &^= flagAnnounce
 		}
 		a.client.send(k)
 		a.tidying = append(a.tidying, k)
 	}
-	p.grant, a.placed = nil, false
+	p.grant, a.placed = nil, a.placed && p != a.missing[0]
 }
 
 // keepTaken has the watchdog keep names alive while the rest are waited for.

@@ -76,7 +76,7 @@ type terms struct {
 	flags        flag
 	seq, depth   int32
 	label        string
-	other        string // the owner that a resume replaces
+	other        string // "<owner>=<token>", which a resume replaces
 }
 
 // acked reports whether the operation's success is something to rely on, which

@@ -143,9 +143,8 @@ func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 		next = min(next, max(w.due, now.add(min(place, 4*grid))))
 	}
 
-	timer := timerPool.Get().(*time.Timer)
-	defer timerPool.Put(timer)
-	defer timer.Stop()
+	timer := c.timer(longest)
+	defer c.putTimer(timer)
 	for ; ; now = c.now() {
 		next = min(next, c.hub.lookOf(w.ear))
 		if now >= until || now >= next {

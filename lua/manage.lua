@@ -25,7 +25,7 @@ local function manage()
     return OK
   end
 
-  -- Moves a seat to a new owner, whose text names the old one. Replies with the
+  -- Moves a seat to a new owner, whose terms name the old one. Replies with the
   -- time left.
   function m.resume()
     if call('exists', base .. ':' .. owner) == 1 then
@@ -36,15 +36,17 @@ local function manage()
       raise(left)
       return { OK, math.max(left, t.ttl), 1 }
     end
-    local previous = t.other
-    local left = (t.layout == sole or q.read(previous)) and t.layout.left(previous, t)
+    local previous, token = match(t.other, '^(.*)=(.*)$')
+    local record = q.read(previous)
+    local same = record and record.token == token or not record and t.layout == sole
+    local left = same and t.layout.left(previous, t)
     if not left or left <= 0 then
       return GONE
     end
     left = math.max(left, t.ttl)
-    call('del', base .. ':' .. previous)
+    retire(previous)
     t.layout.vacate(previous, t)
-    seat(owner, format('%d', left), newRecord('h', '0'))
+    seat(owner, format('%d', left), newRecord('h', token))
     return { OK, left }
   end
 

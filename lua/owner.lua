@@ -66,15 +66,18 @@ function verbs.renew()
   return OK
 end
 
+local function retire(id)
+  -- After a DEL, a server out of memory allows the writes that follow.
+  call('del', base .. ':' .. id)
+  if t.tombstone then
+    call('set', base .. ':' .. id, 'x', 'px', '60000')
+  end
+end
+
 -- Ends the owner, holder or waiter. With a ttl, a placeholder that nobody can
 -- renew keeps its seat for that long.
 function verbs.release()
-  local record = base .. ':' .. owner
-  -- After a DEL, a server out of memory allows the writes that follow.
-  call('del', record)
-  if t.tombstone then
-    call('set', record, 'x', 'px', '60000')
-  end
+  retire(owner)
   local held = t.layout.vacate(owner, t)
   if held and t.ttl > 0 then
     seat(owner .. ':kept', t.ms, newRecord('k', '0'))
