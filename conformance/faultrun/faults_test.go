@@ -1,0 +1,257 @@
+//go:build unix
+
+package faultrun
+
+import (
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/leasehold/leasehold/conformance/internal/rig"
+	"github.com/leasehold/leasehold/internal/faultlink"
+	"github.com/leasehold/leasehold/internal/testredis"
+)
+
+// A fault breaks something, and mends it before it returns. Where the
+// deployment should work meanwhile, it demands progress before mending.
+type fault struct {
+	name    string
+	inflict func()
+}
+
+// outage is how long a fault may last: some leases run out in it, and some not.
+const outage = longestLease * 4 / 3
+
+// some returns n of from, in a seeded order.
+func some[T any](r *run, n int, from []T) []T {
+	from = slices.Clone(from)
+	r.rng.Shuffle(len(from), func(i, j int) { from[i], from[j] = from[j], from[i] })
+	return from[:n]
+}
+
+func (r *run) toss() bool { return r.rng.IntN(2) == 0 }
+
+func (r *run) freezeServers(servers ...*testredis.Server) (thaw func()) {
+	for _, s := range servers {
+		require.NoError(r.t, s.Freeze())
+	}
+	return func() {
+		for _, s := range servers {
+			require.NoError(r.t, s.Thaw())
+		}
+	}
+}
+
+func (r *run) killServers(servers ...*testredis.Server) (restart func()) {
+	for _, s := range servers {
+		s.Kill()
+	}
+	return func() {
+		for _, s := range servers {
+			require.NoError(r.t, s.Restart())
+		}
+	}
+}
+
+// cutOff silences a seat's links to servers. What was sent meanwhile then
+// either arrives late or is lost with its connection.
+func (r *run) cutOff(s *seat, d faultlink.Direction, servers ...*testredis.Server) (mend func()) {
+	for _, server := range servers {
+		s.links[server].Silence(d)
+	}
+	lost := r.toss()
+	return func() {
+		for _, server := range servers {
+			if lost {
+				s.links[server].Cut()
+			}
+			s.links[server].Resume()
+		}
+	}
+}
+
+// endure leaves a fault for a while, and mends it.
+func (r *run) endure(mend func()) {
+	r.linger(outage)
+	mend()
+}
+
+func (r *run) linked() *seat { return pick(r.rng, r.seats[1:]...) }
+
+func (r *run) clientFaults() []fault {
+	return []fault{
+		{"kill a client", func() {
+			seats := some(r, len(r.seats), r.seats)
+			r.kill(seats[0])
+			r.progress(seats[1:]...)
+			r.start(seats[0])
+		}},
+		{"freeze a client", func() {
+			s := pick(r.rng, r.seats...)
+			r.signal(s, syscall.SIGSTOP)
+			r.endure(func() { r.signal(s, syscall.SIGCONT) })
+		}},
+		{"cut off a client", func() {
+			r.endure(r.cutOff(r.linked(), pick(r.rng, faultlink.Requests, faultlink.Replies, faultlink.Both), r.servers...))
+		}},
+		{"reset connections, again and again", func() {
+			for range 20 {
+				for _, link := range r.linked().links {
+					link.Cut()
+				}
+				r.linger(100 * time.Millisecond)
+			}
+		}},
+	}
+}
+
+// A partitioned deployment can have a primary cut off from those that watch it.
+type partitioned interface {
+	rig.Replicated
+	Isolate(rig.Shard) (rejoin func())
+}
+
+// key returns that of a quick name, as Mutex.Key does.
+func key(t target) string { return "lock:{" + t.name + "}" }
+
+func (r *run) shard(d rig.Replicated) rig.Shard { return d.Shard(key(pick(r.rng, r.names...))) }
+
+// stalledReplica loses whatever the primary has granted without the replica.
+func (r *run) stalledReplica(d rig.Replicated) fault {
+	return fault{"stall a replica, then promote it", func() {
+		s := r.shard(d)
+		resume := d.Stall(s)
+		r.linger(outage)
+		d.Promote(s)
+		resume()
+		r.progress(r.seats...)
+	}}
+}
+
+func (r *run) replicaFaults(d partitioned) []fault {
+	failOver := func(down func(...*testredis.Server) func()) func() {
+		return func() {
+			s := r.shard(d)
+			mend := down(s.Primary)
+			d.AwaitPromotion(s)
+			r.progress(r.seats...)
+			mend()
+		}
+	}
+	return []fault{
+		r.stalledReplica(d),
+		{"kill a primary", failOver(r.killServers)},
+		{"freeze a primary", failOver(r.freezeServers)},
+		{"kill or freeze a replica", func() { r.endure(pick(r.rng, r.killServers, r.freezeServers)(r.shard(d).Replica)) }},
+		{"cut off a primary with one client", func() {
+			s := r.shard(d)
+			rejoin, resume := d.Isolate(s), d.Stall(s)
+			others := slices.DeleteFunc(d.Servers(), func(other *testredis.Server) bool { return other == s.Primary })
+			seats := some(r, 2, r.seats[1:])
+			mendInside, mendOutside := r.cutOff(seats[0], faultlink.Both, others...), r.cutOff(seats[1], faultlink.Both, s.Primary)
+			d.AwaitPromotion(s)
+			resume()
+			r.linger(outage)
+			mendInside()
+			mendOutside()
+			rejoin()
+		}},
+	}
+}
+
+func (r *run) sentinelFaults(w *rig.Watched) []fault {
+	return append(r.replicaFaults(w),
+		fault{"fail over by command", func() {
+			w.Promote(w.Shard(""))
+			r.progress(r.seats...)
+		}},
+		fault{"kill or freeze a sentinel", func() {
+			mend := pick(r.rng, r.killServers, r.freezeServers)(pick(r.rng, w.Sentinels...))
+			r.progress(r.seats...)
+			r.endure(mend)
+		}},
+	)
+}
+
+func (r *run) clusterFaults(c *rig.Sharded) []fault {
+	// begin starts to move the slots of n names, of either pace, to other shards.
+	begin := func(n int) (migrations []*testredis.Migration) {
+		for _, t := range some(r, n, slices.Concat(r.names, targets(rig.Cluster, "slow"))) {
+			from := c.Shard(key(t))
+			others := slices.DeleteFunc(c.Shards(), func(s rig.Shard) bool { return s == from })
+			m, err := c.BeginMigration(key(t), pick(r.rng, others...).Primary)
+			require.NoError(r.t, err)
+			migrations = append(migrations, m)
+		}
+		return migrations
+	}
+	// Two primaries that take slots at once can pick one epoch, and undo a move.
+	finish := func(migrations []*testredis.Migration) {
+		for _, m := range migrations {
+			require.NoError(r.t, m.Finish())
+			c.AwaitOwner(m.Slot, m.To)
+		}
+	}
+	return append(r.replicaFaults(c),
+		fault{"fail over by command", func() { require.NoError(r.t, c.Failover(r.shard(c).Replica)) }},
+		fault{"move slots", func() { finish(begin(4)) }},
+		fault{"leave slots half moved", func() {
+			migrations := begin(4)
+			for _, m := range migrations {
+				keys, err := m.Remaining()
+				require.NoError(r.t, err)
+				// How many keys there are must not change the choices that follow.
+				chosen := r.rng.Uint64()
+				for i, key := range keys {
+					if chosen>>(i%64)&1 == 1 {
+						require.NoError(r.t, m.Move(key))
+					}
+				}
+			}
+			r.endure(func() { finish(migrations) })
+		}},
+	)
+}
+
+func (r *run) quorumFaults() []fault {
+	// A server that restarts empty must stay away for the longest lease.
+	kill := func(n int) func() {
+		restart, back := r.killServers(some(r, n, r.servers)...), time.After(longestLease)
+		return func() {
+			<-back
+			restart()
+		}
+	}
+	freeze := func(n int) func() { return r.freezeServers(some(r, n, r.servers)...) }
+	survive := func(mend func()) {
+		r.progress(r.seats...)
+		r.endure(mend)
+	}
+	return []fault{
+		{"kill a minority", func() { survive(kill(1 + r.rng.IntN(2))) }},
+		{"freeze a minority", func() { survive(freeze(1 + r.rng.IntN(2))) }},
+		{"kill a majority", func() { kill(3)() }},
+		{"freeze a majority", func() { r.endure(freeze(3)) }},
+		{"leave two clients one server in common", func() {
+			order := some(r, 4, r.servers)
+			mendB, mendC := r.cutOff(r.seats[1], faultlink.Both, order[:2]...), r.cutOff(r.seats[2], faultlink.Both, order[2:]...)
+			survive(mendB)
+			mendC()
+		}},
+		{"slow each link by another amount", func() {
+			var links []*faultlink.Link
+			for _, s := range r.seats[1:] {
+				for _, server := range r.servers {
+					links = append(links, s.links[server])
+					s.links[server].SetLatency(upTo(r.rng, 200*time.Millisecond))
+				}
+			}
+			r.linger(outage)
+			for _, link := range links {
+				link.SetLatency(0)
+			}
+		}},
+	}
+}

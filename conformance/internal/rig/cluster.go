@@ -1,0 +1,125 @@
+package rig
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/require"
+
+	"github.com/leasehold/leasehold/internal/testredis"
+)
+
+// Sharded is a cluster of three primaries with a replica each.
+type Sharded struct {
+	*testredis.Cluster
+	tb testing.TB
+}
+
+// NewSharded starts a Sharded.
+func NewSharded(tb testing.TB) *Sharded {
+	tb.Helper()
+	return &Sharded{testredis.NewCluster(tb, 3, true), tb}
+}
+
+// Access implements Replicated.
+func (c *Sharded) Access() Access { return Access{Topology: Cluster, Addrs: c.Addrs()} }
+
+// Servers implements Replicated.
+func (c *Sharded) Servers() []*testredis.Server { return c.Nodes() }
+
+// Shard implements Replicated.
+func (c *Sharded) Shard(key string) Shard {
+	_, primary, err := c.Locate(key)
+	require.NoError(c.tb, err)
+	for i, replica := range c.Replicas {
+		switch primary {
+		case c.Primaries[i]:
+			return Shard{primary, replica}
+		case replica:
+			return Shard{primary, c.Primaries[i]}
+		}
+	}
+	return Shard{Primary: primary}
+}
+
+// Shards returns every shard.
+func (c *Sharded) Shards() []Shard {
+	shards := make([]Shard, len(c.Replicas))
+	for i, replica := range c.Replicas {
+		shards[i] = Shard{c.Primaries[i], replica}
+		if Info(replica, "replication", "role") == "master" {
+			shards[i] = Shard{replica, c.Primaries[i]}
+		}
+	}
+	return shards
+}
+
+// Stall implements Replicated. A cluster's replica takes no relay, so it is
+// paused instead: it applies nothing, and drops its backlog when promoted.
+func (c *Sharded) Stall(s Shard) func() {
+	Do(c.tb, s.Replica, "client", "pause", 2*Patience.Milliseconds(), "write")
+	return func() { Do(c.tb, s.Replica, "client", "unpause") }
+}
+
+// Promote implements Replicated, with CLUSTER FAILOVER TAKEOVER.
+func (c *Sharded) Promote(s Shard) {
+	Do(c.tb, s.Replica, "cluster", "failover", "takeover")
+	c.AwaitPromotion(s)
+}
+
+// AwaitPromotion implements Replicated.
+func (c *Sharded) AwaitPromotion(s Shard) { require.NoError(c.tb, c.AwaitPrimary(s.Replica)) }
+
+// Settle implements Replicated.
+func (c *Sharded) Settle() {
+	Await(c.tb, "the cluster to settle", func() (err error) {
+		var views []string
+		for _, node := range c.Nodes() {
+			view, viewErr := view(node)
+			views, err = append(views, view), errors.Join(err, viewErr)
+		}
+		for _, s := range c.Shards() {
+			err = errors.Join(err, s.follows())
+		}
+		views = slices.Compact(views)
+		return errors.Join(err, Want(len(views) == 1 && !strings.Contains(views[0], "fail"), views))
+	})
+	for _, s := range c.Shards() {
+		require.NoError(c.tb, s.Primary.AwaitReplica())
+	}
+}
+
+// view returns what a node takes to be everyone's address, role, health and
+// slots, in a form that is the same on nodes that agree.
+func view(node *testredis.Server) (string, error) {
+	ctx := context.Background()
+	if state := Admin(node).ClusterInfo(ctx).Val(); !strings.Contains(state, "cluster_state:ok") {
+		return "", fmt.Errorf("%s does not serve", node.Addr())
+	}
+	text, err := Admin(node).ClusterNodes(ctx).Result()
+	var lines []string
+	for line := range strings.Lines(strings.ReplaceAll(text, "myself,", "")) {
+		fields := strings.Fields(line)
+		lines = append(lines, fmt.Sprintln(fields[1:4], fields[7:]))
+	}
+	slices.Sort(lines)
+	return strings.Join(lines, ""), err
+}
+
+// AwaitOwner returns once every node knows that slot is owner's.
+func (c *Sharded) AwaitOwner(slot int, owner *testredis.Server) {
+	Await(c.tb, "a slot's move to be known", func() (err error) {
+		for _, node := range c.Nodes() {
+			ranges := Admin(node).ClusterSlots(context.Background()).Val()
+			err = errors.Join(err, Want(slices.ContainsFunc(ranges, func(r redis.ClusterSlot) bool {
+				return r.Start <= slot && slot <= r.End && r.Nodes[0].Addr == owner.Addr()
+			}), ranges))
+		}
+		return err
+	})
+}

@@ -1,0 +1,163 @@
+package rig
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/require"
+
+	"github.com/leasehold/leasehold/internal/faultlink"
+	"github.com/leasehold/leasehold/internal/testredis"
+)
+
+// A Pair is a primary and a replica for plain clients. The test is its operator.
+type Pair struct {
+	tb    testing.TB
+	roles Shard
+}
+
+// NewPair starts a Pair.
+func NewPair(tb testing.TB) *Pair {
+	tb.Helper()
+	p := testredis.NewPair(tb)
+	return &Pair{tb, Shard{p.Primary, p.Replica}}
+}
+
+// Access implements Replicated.
+func (p *Pair) Access() Access { return Direct(p.roles.Primary) }
+
+// Servers implements Replicated.
+func (p *Pair) Servers() []*testredis.Server {
+	return []*testredis.Server{p.roles.Primary, p.roles.Replica}
+}
+
+// Shard implements Replicated.
+func (p *Pair) Shard(string) Shard { return p.roles }
+
+// Stall implements Replicated.
+func (p *Pair) Stall(s Shard) func() { return relayAndSilence(p.tb, s) }
+
+// Promote implements Replicated.
+func (p *Pair) Promote(s Shard) {
+	Do(p.tb, s.Replica, "replicaof", "no", "one")
+	p.roles = Shard{s.Replica, s.Primary}
+}
+
+// AwaitPromotion implements Replicated.
+func (p *Pair) AwaitPromotion(s Shard) { p.Promote(s) }
+
+// Settle implements Replicated.
+func (p *Pair) Settle() {
+	Await(p.tb, "the replica to follow", p.roles.attach)
+	require.NoError(p.tb, p.roles.Primary.AwaitReplica())
+}
+
+func relayAndSilence(tb testing.TB, s Shard) (resume func()) {
+	link := faultlink.New(tb, s.Primary.Addr())
+	Do(tb, s.Replica, "replicaof", "127.0.0.1", port(link.Addr()))
+	require.NoError(tb, s.Primary.AwaitReplica())
+	link.Silence(faultlink.Both)
+	return link.Resume
+}
+
+// attach points the replica at the primary, and reports whether it follows yet.
+func (s Shard) attach() error {
+	if to := port(s.Primary.Addr()); Info(s.Replica, "replication", "master_port") != to {
+		ctx, admin := context.Background(), Admin(s.Replica)
+		if err := errors.Join(admin.Do(ctx, "replicaof", "127.0.0.1", to).Err(), admin.ConfigRewrite(ctx).Err()); err != nil {
+			return err
+		}
+	}
+	return s.follows()
+}
+
+// Watched is a primary and a replica under three sentinels.
+type Watched struct {
+	*testredis.Sentinel
+	tb testing.TB
+}
+
+// NewWatched starts a Watched.
+func NewWatched(tb testing.TB) *Watched {
+	tb.Helper()
+	return &Watched{testredis.NewSentinel(tb), tb}
+}
+
+// Access implements Replicated.
+func (w *Watched) Access() Access { return Access{Topology: Sentinel, Addrs: w.Addrs()} }
+
+// Servers implements Replicated.
+func (w *Watched) Servers() []*testredis.Server {
+	return append([]*testredis.Server{w.Primary, w.Replica}, w.Sentinels...)
+}
+
+// Shard implements Replicated.
+func (w *Watched) Shard(string) (s Shard) {
+	Await(w.tb, "a primary", func() (err error) {
+		s.Primary, s.Replica, err = w.Current()
+		return err
+	})
+	return s
+}
+
+// Stall implements Replicated. Sentinels end the stall if it lasts many seconds.
+func (w *Watched) Stall(s Shard) func() { return relayAndSilence(w.tb, s) }
+
+// Promote implements Replicated, with SENTINEL FAILOVER.
+func (w *Watched) Promote(s Shard) {
+	Await(w.tb, "a failover to start", func() error {
+		return Admin(w.Sentinels[0]).Do(context.Background(), "sentinel", "failover", testredis.MasterName).Err()
+	})
+	w.AwaitPromotion(s)
+}
+
+// AwaitPromotion implements Replicated. It waits for every sentinel, since one
+// that lags would send clients to the old primary after that has restarted empty.
+func (w *Watched) AwaitPromotion(s Shard) {
+	Await(w.tb, "the sentinels to promote the replica", func() error { return w.agree(s.Replica) })
+}
+
+// Isolate has the sentinels take the primary for dead while its clients still
+// reach it: it refuses their PING.
+func (w *Watched) Isolate(s Shard) (rejoin func()) {
+	Do(w.tb, s.Primary, "acl", "setuser", "default", "-ping")
+	return func() { Do(w.tb, s.Primary, "acl", "setuser", "default", "+@all") }
+}
+
+// Settle implements Replicated. It demotes an old primary itself, which the
+// sentinels would take ten seconds to do.
+func (w *Watched) Settle() {
+	var s Shard
+	Await(w.tb, "the sentinels to settle", func() error {
+		s = w.Shard("")
+		if err := w.agree(s.Primary); err != nil {
+			return err
+		}
+		if err := s.attach(); err != nil {
+			return err
+		}
+		return w.each(func(sentinel *redis.SentinelClient) error {
+			replicas, err := sentinel.Replicas(context.Background(), testredis.MasterName).Result()
+			return errors.Join(err, Want(len(replicas) == 1 && replicas[0]["flags"] == "slave", replicas))
+		})
+	})
+	require.NoError(w.tb, s.Primary.AwaitReplica())
+}
+
+// agree checks that every sentinel calls primary that, with no failover under way.
+func (w *Watched) agree(primary *testredis.Server) error {
+	return w.each(func(sentinel *redis.SentinelClient) error {
+		view, err := sentinel.Master(context.Background(), testredis.MasterName).Result()
+		return errors.Join(err, Want(view["port"] == port(primary.Addr()) && view["flags"] == "master", view["port"]+" as "+view["flags"]))
+	})
+}
+
+func (w *Watched) each(check func(*redis.SentinelClient) error) (err error) {
+	for _, s := range w.Sentinels {
+		sentinel := redis.NewSentinelClient(&redis.Options{Addr: s.Addr()})
+		err = errors.Join(err, check(sentinel), sentinel.Close())
+	}
+	return err
+}

@@ -1,0 +1,122 @@
+// Package rig starts the deployments that the conformance tests run on, and
+// does to each what an operator or a network might. Whatever goes wrong in
+// doing so fails the test.
+package rig
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"net"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/logging"
+	"github.com/stretchr/testify/require"
+
+	"github.com/leasehold/leasehold/internal/testredis"
+)
+
+// Patience bounds each wait for something that must happen. It is no measure
+// of speed.
+const Patience = 45 * time.Second
+
+// A Shard is a primary and its replica, as they were at one moment.
+type Shard struct{ Primary, Replica *testredis.Server }
+
+// Replicated is a deployment in which every primary has one replica.
+type Replicated interface {
+	// Access leads to the deployment as it is now.
+	Access() Access
+	// Servers returns every process, sentinels included.
+	Servers() []*testredis.Server
+	// Shard returns the servers that have key.
+	Shard(key string) Shard
+	// Stall keeps writes from the replica, which still counts as connected.
+	// After a promotion, those writes are lost to it for good.
+	Stall(s Shard) (resume func())
+	// Promote makes the replica the primary, however far behind it is.
+	Promote(s Shard)
+	// AwaitPromotion returns once the replica has taken over from a primary that is down.
+	AwaitPromotion(s Shard)
+	// Settle returns once all agree on the roles, and every replica acknowledges writes.
+	Settle()
+}
+
+// Main runs a package's tests. They spend their time waiting for servers, so
+// unless -parallel says otherwise, up to parallel run at once on any machine.
+func Main(m *testing.M, parallel string) int {
+	logging.Disable()
+	if err := flag.Set("test.parallel", parallel); err != nil {
+		panic(err)
+	}
+	return m.Run()
+}
+
+// Await polls check until it passes, and fails the test after Patience.
+func Await(tb testing.TB, what string, check func() error) {
+	tb.Helper()
+	deadline := time.Now().Add(Patience)
+	for err := check(); err != nil; err = check() {
+		if time.Now().After(deadline) {
+			tb.Fatalf("waited %v for %s: %v", Patience, what, err)
+		}
+		time.Sleep(25 * time.Millisecond)
+	}
+}
+
+// Want returns nil if ok, and otherwise an error that shows what was found.
+func Want(ok bool, found any) error {
+	if ok {
+		return nil
+	}
+	return fmt.Errorf("found %v", found)
+}
+
+var admins sync.Map // *testredis.Server to *redis.Client
+
+// Admin returns the one client with which tests look at s and configure it.
+func Admin(s *testredis.Server) *redis.Client {
+	admin, ok := admins.Load(s)
+	if !ok {
+		admin, _ = admins.LoadOrStore(s, s.Client())
+	}
+	return admin.(*redis.Client)
+}
+
+// Do runs a command that must succeed.
+func Do(tb testing.TB, s *testredis.Server, args ...any) {
+	tb.Helper()
+	require.NoError(tb, Admin(s).Do(context.Background(), args...).Err(), "%v on %s", args, s.Addr())
+}
+
+// Info returns one field of a section of INFO, or "" if it is missing or s is down.
+func Info(s *testredis.Server, section, field string) string {
+	_, rest, _ := strings.Cut(Admin(s).Info(context.Background(), section).Val(), "\n"+field+":")
+	value, _, _ := strings.Cut(rest, "\r")
+	return value
+}
+
+// Independent starts n servers that know nothing of each other.
+func Independent(tb testing.TB, n int) []*testredis.Server {
+	tb.Helper()
+	servers := make([]*testredis.Server, n)
+	for i := range servers {
+		servers[i] = testredis.New(tb)
+	}
+	return servers
+}
+
+func port(addr string) string {
+	_, port, _ := net.SplitHostPort(addr)
+	return port
+}
+
+// follows checks that the replica has a working link straight to the primary.
+func (s Shard) follows() error {
+	to, status := Info(s.Replica, "replication", "master_port"), Info(s.Replica, "replication", "master_link_status")
+	return Want(to == port(s.Primary.Addr()) && status == "up", s.Replica.Addr()+" with its link to port "+to+" "+status)
+}
