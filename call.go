@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/sender"
@@ -24,15 +25,15 @@ type call struct {
 	sent     instant       // no server has the call before this
 	// then receives the outcome, and must not block. If it is nil, ask does.
 	then func(*call)
-	done chan struct{}
+	bell
 
 	mu       sync.Mutex // guards the rest, and the requests' replies
 	requests []request
 	one      [1]request
-	open     int   // requests that are not finished
-	decided  bool  // reply is final
-	dropped  bool  // nobody wants it sent any more
-	cause    error // the latest failure
+	open     int         // requests that are not finished
+	decided  atomic.Bool // reply is final
+	dropped  bool        // nobody wants it sent any more
+	cause    error       // the latest failure
 	grace    *time.Timer
 	reply    reply
 }
@@ -57,7 +58,7 @@ type request struct {
 func newCall(v verb, cl claim, key, id string) *call {
 	k, _ := cl.client.calls.Get().(*call)
 	if k == nil {
-		k = &call{done: make(chan struct{}, 1)}
+		k = &call{bell: newBell()}
 	}
 	k.client, k.key, k.id = cl.client, key, id
 	k.terms = terms{verb: v, kind: cl.kind, size: cl.size, weight: cl.weight}
@@ -71,8 +72,10 @@ func (k *call) outcome() reply {
 	k.mu.Unlock()
 	if reusable {
 		c := k.client
-		*k = call{done: k.done}
+		*k = call{bell: k.bell}
 		c.calls.Put(k)
+	} else {
+		k.silence()
 	}
 	return r
 }
@@ -110,24 +113,39 @@ func (c *Client) ask(ctx context.Context, stop <-chan struct{}, deadline instant
 		k.deadline = deadline
 	}
 	c.send(calls...)
-	timer := c.timer(deadline.sub(calls[0].sent))
-	defer c.putTimer(timer)
 	var err error
 	for _, k := range calls {
 		if err == nil {
-			select {
-			case <-k.done:
-				continue
-			case <-timer.C:
-				err = errSilent
-			case <-ctx.Done():
-				err = ended(ctx)
-			case <-stop:
-				err = ErrClosed
-			}
+			err = k.wait(ctx, stop, deadline)
 		}
-		k.drop(err)
+		if err != nil {
+			k.drop(err)
+		}
 	}
+}
+
+// wait returns nil once the call has its outcome. The alarm stays set from one
+// use of a call to the next, since setting it costs more than waking in vain.
+func (k *call) wait(ctx context.Context, stop <-chan struct{}, deadline instant) error {
+	for now := k.sent; !k.decided.Load(); now = k.client.now() {
+		if now >= deadline {
+			return errSilent
+		}
+		if k.alarmAt <= now || k.alarmAt > deadline {
+			k.set(deadline, k.client.now())
+		}
+		select {
+		case <-k.wake:
+		case <-ctx.Done():
+			return ended(ctx)
+		case <-stop:
+			return ErrClosed
+		}
+		if k.decided.Load() {
+			break
+		}
+	}
+	return nil
 }
 
 // askOne is ask for a call that stands alone.
@@ -146,13 +164,14 @@ func (k *call) drop(err error) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.dropped = true
-	if k.decided {
+	if k.decided.Load() {
 		return
 	}
 	if errors.Is(err, errSilent) && k.cause != nil {
 		err = k.cause
 	}
-	k.decided, k.reply = true, reply{err: err}
+	k.reply = reply{err: err}
+	k.decided.Store(true)
 }
 
 func (r *request) terms() *terms {
@@ -218,7 +237,7 @@ func (r *request) fail(err error) {
 	} else if len(k.requests) == 1 {
 		err = k.cause // it says more than that time is up
 	}
-	wanted := !k.decided || k.verb == verbRelease
+	wanted := !k.decided.Load() || k.verb == verbRelease
 	k.mu.Unlock()
 
 	pause := min(time.Duration(r.tries*r.tries)*5*time.Millisecond, 200*time.Millisecond)
@@ -249,21 +268,23 @@ func (r *request) finish(outcome reply) {
 func (k *call) decide(graceOver bool) {
 	settled := false
 	switch {
-	case k.decided:
+	case k.decided.Load():
 	case len(k.requests) == 1:
 		k.reply, settled = k.requests[0].reply, true
 	default:
 		k.reply, settled = k.tally(graceOver)
 	}
-	k.decided = k.decided || settled
-	then, done := k.then, k.done
+	if settled {
+		k.decided.Store(true)
+	}
+	then, wake := k.then, k.wake
 	k.mu.Unlock()
 	switch {
 	case !settled:
 	case then != nil:
 		then(k)
 	default:
-		done <- struct{}{}
+		signal(wake)
 	}
 }
 

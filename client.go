@@ -37,8 +37,8 @@ type Client struct {
 	active atomic.Int64  // acquisitions and releases that Close waits for
 	closed chan struct{} // closed under mu
 
-	// The pools are the Client's own: a channel must stay in its synctest bubble.
-	calls, timers sync.Pool
+	// The pool is the Client's own: a channel must stay in its synctest bubble.
+	calls sync.Pool
 
 	hub      hub
 	reporter reporter

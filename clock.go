@@ -16,21 +16,6 @@ func (c *Client) at(t time.Time) instant { return instant(t.Sub(c.start)) }
 func (i instant) add(d time.Duration) instant { return i + instant(min(d, longest)) }
 func (i instant) sub(j instant) time.Duration { return time.Duration(i - j) }
 
-// timer returns a running timer, which goes back through putTimer.
-func (c *Client) timer(d time.Duration) *time.Timer {
-	t, _ := c.timers.Get().(*time.Timer)
-	if t == nil {
-		return time.NewTimer(d)
-	}
-	t.Reset(d)
-	return t
-}
-
-func (c *Client) putTimer(t *time.Timer) {
-	t.Stop()
-	c.timers.Put(t)
-}
-
 // floor rounds down to a grid, so that requests due at about one time share a batch.
 func (i instant) floor(grid time.Duration) instant { return i - i%instant(grid) }
 
@@ -48,4 +33,35 @@ func millis(n int64) time.Duration {
 // to drift apart, and a little for timers to fire late.
 func safeUntil(sent instant, lease time.Duration) instant {
 	return sent.add(lease - lease/100 - min(lease/20, 50*time.Millisecond) - time.Millisecond)
+}
+
+// A bell wakes one goroutine. It may ring for no reason.
+type bell struct {
+	wake    chan struct{}
+	alarm   *time.Timer
+	alarmAt instant
+}
+
+func newBell() bell { return bell{wake: make(chan struct{}, 1)} }
+
+func (b *bell) silence() {
+	if b.alarm != nil {
+		b.alarm.Stop()
+	}
+}
+
+func (b *bell) set(at, now instant) {
+	b.alarmAt = at
+	if wake := b.wake; b.alarm == nil {
+		b.alarm = time.AfterFunc(at.sub(now), func() { signal(wake) })
+	} else {
+		b.alarm.Reset(at.sub(now))
+	}
+}
+
+func signal(wake chan struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
 }

@@ -17,6 +17,7 @@ type grant struct {
 	index      int32 // in the watchdog's heap, or -1
 	renewed    bool
 	claimed    bool // false while it rests on a reservation
+	bare       bool // Redis has no record of it yet; see lua/plain.lua
 	lost       error
 
 	heard      instant // when the latest confirmed request was sent
@@ -87,6 +88,9 @@ func (g *grant) releaseCall(now instant) *call {
 	}
 	k := g.call(verbRelease, keep)
 	k.owner = &g.owner
+	if g.bare && g.seq == 0 {
+		k.flags |= flagBare
+	}
 	if keep > 0 {
 		k.label = g.root.claim.label
 	}

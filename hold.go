@@ -19,6 +19,7 @@ type Hold struct {
 	outer  *Hold  // the nearest hold up the context chain, of any lock
 	parts  []part // by target
 	one    [1]part
+	list   [1]*part // room for the acquisition's list of missing parts
 
 	// Guarded by Client.mu.
 	since    instant // when it was granted; 0 until then

@@ -179,10 +179,7 @@ func (t *topic) wake(all bool) {
 // tell has the waiter look again no later than at.
 func (e *ear) tell(at instant) {
 	e.look = min(e.look, at)
-	select {
-	case e.wake <- struct{}{}:
-	default:
-	}
+	signal(e.wake)
 }
 
 func (h *hub) lookOf(e *ear) instant {

@@ -22,8 +22,9 @@ type LockInfo struct {
 	Waiters []OwnerInfo // in the order of the queue; none where there is no queue
 }
 
-// OwnerInfo describes a holder or a waiter. For a Java holder, Host, PID, Label
-// and Age are unknown and zero.
+// OwnerInfo describes a holder or a waiter. Host, PID, Label and Age are zero for
+// a Java holder, and in the first 100 ms of an unlabelled mutex that was taken
+// under heavy load; Inspect and List wait that long, once, for such a holder.
 type OwnerInfo struct {
 	// Owner is the field in the lock's hash, as [Client.Break] takes it.
 	Owner string
@@ -50,7 +51,24 @@ type OwnerInfo struct {
 func (c *Client) Inspect(ctx context.Context, name string) (LockInfo, error) {
 	l := &c.Mutex(name).lock
 	r := l.ask(ctx, verbInspect, "")
+	if info := describe(l.targets[0], r); !c.incomplete(info) {
+		return info, r.err
+	}
+	c.awaitRecords(ctx)
+	r = l.ask(ctx, verbInspect, "")
 	return describe(l.targets[0], r), r.err
+}
+
+// incomplete reports whether a holder's record is still to be written.
+func (c *Client) incomplete(info LockInfo) bool {
+	return c.queued && slices.ContainsFunc(info.Holders, func(o OwnerInfo) bool { return o.PID == 0 })
+}
+
+func (c *Client) awaitRecords(ctx context.Context) {
+	select {
+	case <-time.After(2 * recordWithin):
+	case <-ctx.Done():
+	}
 }
 
 // Break frees one holder's share of a lock of any kind, only if that owner still
@@ -65,7 +83,7 @@ func (c *Client) Break(ctx context.Context, name, owner string) (bool, error) {
 	return r.code == codeOK, r.err
 }
 
-var holderPattern = regexp.MustCompile(`^[0-9a-fA-F-]{36}:[0-9]+(:[a-z]+)*$`)
+var holderPattern = regexp.MustCompile(`^[0-9a-fA-F-]{36}:-?[0-9]+(:[a-z]+)*$`)
 
 // ask makes one request about a lock, on behalf of no hold.
 func (l *lock) ask(ctx context.Context, v verb, id string) reply {

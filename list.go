@@ -20,7 +20,7 @@ var escapeGlob = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`,
 // List yields every held lock whose name starts with prefix, in no order. An
 // error is yielded last.
 //
-// It uses SCAN, on every primary of a cluster, and keeps one page in memory: a
+// It uses SCAN, on every primary of a cluster, and keeps a few pages in memory: a
 // lock that is held throughout is yielded, but may be yielded twice if Redis
 // resizes its table meanwhile. On a quorum it also remembers the names yielded.
 func (c *Client) List(ctx context.Context, prefix string) iter.Seq2[LockInfo, error] {
@@ -51,6 +51,7 @@ type lister struct {
 	client  *Client
 	pattern string
 	seen    map[string]bool
+	later   []string // keys to look at again, when their records are written
 	yield   func(LockInfo, error) bool
 }
 
@@ -85,7 +86,11 @@ func (l *lister) server(ctx context.Context, rdb redis.Cmdable) error {
 			return err
 		})
 		if err == nil {
-			err = l.page(ctx, keys)
+			err = l.page(ctx, keys, false)
+		}
+		if err == nil && len(l.later) > 0 && (cursor == 0 || len(l.later) >= 10*scanPage) {
+			l.client.awaitRecords(ctx)
+			err, l.later = l.page(ctx, l.later, true), nil
 		}
 		if err != nil || cursor == 0 {
 			return err
@@ -93,7 +98,7 @@ func (l *lister) server(ctx context.Context, rdb redis.Cmdable) error {
 	}
 }
 
-func (l *lister) page(ctx context.Context, keys []string) error {
+func (l *lister) page(ctx context.Context, keys []string, last bool) error {
 	c := l.client
 	var (
 		targets []target
@@ -111,15 +116,19 @@ func (l *lister) page(ctx context.Context, keys []string) error {
 	c.ask(ctx, c.closed, c.now().add(c.timeout), calls...)
 	for i, k := range calls {
 		r := k.outcome()
+		info := describe(targets[i], r)
 		switch {
 		case errors.Is(r.err, errNotALock) || r.code == codeGone:
 			continue
 		case r.err != nil:
 			return r.err
+		case !last && c.incomplete(info):
+			l.later = append(l.later, info.Key)
+			continue
 		case l.seen != nil:
 			l.seen[targets[i].name] = true
 		}
-		if !l.yield(describe(targets[i], r), nil) {
+		if !l.yield(info, nil) {
 			return errStopped
 		}
 	}

@@ -40,7 +40,6 @@ type acquisition struct {
 	slipped bool    // what was taken could not be kept; another go may succeed
 	splits  int
 	tidying []*call // the releases of the latest round
-	parts   [1]*part
 }
 
 // acquire takes a claim for the caller of an exported method.
@@ -100,7 +99,7 @@ var errSlipped = &outage{cause: errors.New("one name was lost while the others w
 // gather gets every name, or gives back what it got.
 func (a *acquisition) gather() error {
 	a.hold = newHold(a.ctx, a.claim)
-	a.missing, a.taken, a.early, a.placed, a.slipped = a.parts[:0], nil, nil, false, false
+	a.missing, a.taken, a.early, a.placed, a.slipped = a.hold.list[:0], nil, nil, false, false
 	err := a.reenter()
 	if err == nil && len(a.missing) > 0 {
 		ctx := a.ctx
@@ -205,7 +204,7 @@ func (a *acquisition) granted(g *grant, sent instant, r reply) bool {
 			lease = millis(r.a)
 		}
 	}
-	g.claimed = true
+	g.claimed, g.bare = true, r.bare
 	g.confirm(sent, lease)
 	return a.client.now() < g.deadline
 }
@@ -352,15 +351,10 @@ func (a *acquisition) undo(err error) error {
 	c.send(calls...)
 	calls = append(calls, a.tidying...)
 	if len(calls) > 0 && (errors.Is(err, ErrBusy) || errors.Is(err, sender.ErrUnacked)) {
-		timer := time.NewTimer(min(tidyWait, c.timeout))
-		defer timer.Stop()
+		deadline := c.now().add(min(tidyWait, c.timeout))
 		for _, k := range calls {
-			select {
-			case <-k.done:
-			case <-timer.C:
-				return err
-			case <-a.ctx.Done():
-				return err
+			if k.wait(a.ctx, nil, deadline) != nil {
+				break
 			}
 		}
 	}

@@ -56,7 +56,7 @@ const (
 // A flag is a letter of the terms, by its place in flagLetters.
 type flag uint8
 
-const flagLetters = "1qfta"
+const flagLetters = "1qftab"
 
 const (
 	flagFirst     flag = 1 << iota // the owner's first request, which alone may create it
@@ -64,6 +64,7 @@ const (
 	flagFenced                     // give the owner a token
 	flagTombstone                  // refuse a first request that is still on its way
 	flagAnnounce                   // wake the waiters of a lock without a queue
+	flagBare                       // the owner has no record to delete
 )
 
 // terms are what an operation says besides its key and owner. Many operations
@@ -118,6 +119,14 @@ func (t *terms) text(base, channel string) string {
 	return string(b) + " " + base + channel + t.label
 }
 
+// The modes of a script call.
+const (
+	modeProbe   = 1 // report on replication
+	modeCrowded = 2 // leave the records of plain grants for later
+	// crowd is the size of batch from which records are worth saving.
+	crowd = 16
+)
+
 // encode writes a batch as lua/dispatch.lua reads it.
 func (c *Client) encode(args []any, batch []*request, probe, split bool) []any {
 	// On a cluster, a second key that never exists makes Redis refuse the call
@@ -130,7 +139,13 @@ func (c *Client) encode(args []any, batch []*request, probe, split bool) []any {
 			args = append(args, r.call.key)
 		}
 	}
-	args = append(args, probe, c.now().stamp(), c.inboxStem, c.process)
+	mode := 0
+	if probe {
+		mode = modeProbe
+	} else if c.queued && len(batch) >= crowd {
+		mode = modeCrowded
+	}
+	args = append(args, mode, c.now().stamp(), c.inboxStem, c.process)
 
 	type known struct {
 		terms *terms
@@ -161,6 +176,7 @@ const (
 	codeOK   code = 1 + iota
 	codeGone      // no such owner, lock or latch
 	codeBusy
+	codeBare // codeOK, for a grant whose record is still to be written
 )
 
 // A reply is the outcome of an operation. The verb gives a, b and texts their
@@ -174,12 +190,15 @@ type reply struct {
 	replicated bool
 	// split is set on a quorum's codeBusy if no one owner was seen on a majority.
 	split bool
+	bare  bool
 }
 
 func decode(value any) (r reply) {
 	switch v := value.(type) {
 	case int64:
-		r.code = code(v)
+		if r.code = code(v); r.code == codeBare {
+			r.code, r.bare = codeOK, true
+		}
 	case string:
 		r.err = scriptError(v)
 	case []any:

@@ -36,7 +36,7 @@ type waiter struct {
 
 // An ear is the part of a waiter that the hub writes to, under its lock.
 type ear struct {
-	wake    chan struct{}
+	bell
 	owner   string
 	topic   *topic
 	element *list.Element
@@ -127,7 +127,7 @@ func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 	c := w.lock.client
 	w.began()
 	if w.ear == nil {
-		w.ear = &ear{wake: make(chan struct{}, 1), look: never}
+		w.ear = &ear{bell: newBell(), look: never}
 	}
 	now := c.now()
 	next := now.add(checkInEvery).floor(grid)
@@ -143,17 +143,14 @@ func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 		next = min(next, max(w.due, now.add(min(place, 4*grid))))
 	}
 
-	timer := c.timer(longest)
-	defer c.putTimer(timer)
 	for ; ; now = c.now() {
 		next = min(next, c.hub.lookOf(w.ear))
 		if now >= until || now >= next {
 			return now < until
 		}
-		timer.Reset(min(next, until).sub(now))
+		w.ear.set(min(next, until), now)
 		select {
 		case <-w.ear.wake:
-		case <-timer.C:
 		case <-ctx.Done():
 			return true
 		case <-c.closed:
@@ -165,5 +162,6 @@ func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 func (w *waiter) leave() {
 	if w.ear != nil {
 		w.lock.client.hub.leave(w.ear)
+		w.ear.silence()
 	}
 }

@@ -11,6 +11,8 @@ const (
 	// has vanished. With many holds it stretches, to checkRate checks a second.
 	checkEvery = 900 * time.Millisecond
 	checkRate  = 2000
+	// A grant made in a crowded batch gets its record if it lasts this long.
+	recordWithin = grid
 	// sendTogether bounds how long one tick keeps the lock.
 	sendTogether = 256
 )
@@ -50,6 +52,9 @@ func (w *watchdog) schedule(g *grant, now instant) {
 
 func (w *watchdog) nextCheck(g *grant, now instant) instant {
 	every := checkEvery
+	if g.bare && g.checkAt == 0 {
+		return now.add(recordWithin).floor(grid / 2)
+	}
 	if trust := g.trust(); trust < longest {
 		return now.add(min(every, trust/3))
 	}
@@ -148,6 +153,8 @@ func (w *watchdog) visit(g *grant, now instant) (k *call) {
 	switch {
 	case k != nil:
 		k.patience, g.renewAt = again, now.add(again)
+	case now >= g.checkAt && g.bare:
+		k, again = g.depthCall(0), checkEvery
 	case now >= g.checkAt:
 		k, again = g.call(verbRenew, 0), checkEvery
 		if g.trust() < longest {
@@ -164,7 +171,14 @@ func (w *watchdog) visit(g *grant, now instant) (k *call) {
 
 func (w *watchdog) answered(g *grant, k *call) {
 	c, sent, ttl, renewal := w.client, k.sent, k.ttl, k.verb == verbRenew && k.patience > 0
-	if r := k.outcome(); r.err == nil && c.hear(g, sent, ttl, r) == nil && renewal && c.observer != nil {
+	recorded := k.verb == verbDepth
+	r := k.outcome()
+	if recorded && r.err == nil {
+		c.mu.Lock()
+		g.bare = false
+		c.mu.Unlock()
+	}
+	if r.err == nil && c.hear(g, sent, ttl, r) == nil && renewal && c.observer != nil {
 		c.reporter.post(false, func() { g.root.claim.emit(&g.root.ctx, EventRenewed, 0, nil) })
 	}
 }

@@ -1,8 +1,9 @@
 -- Runs what plain.lua has left of a batch. Each operation fails alone.
 --
 -- KEYS: one hash an operation.
--- ARGV: whether to report on replication, the sender's clock, the stem of the
---       inbox channels, "pid host"; then an owner and its terms an operation.
+-- ARGV: the mode (1 to report on replication, 2 if crowded), the sender's clock,
+--       the stem of the inbox channels, "pid host"; then an owner and its terms
+--       an operation.
 -- The reply has one entry an operation: a code, {code, number, number,
 -- strings...}, or an error's text. The report on replication comes last.
 

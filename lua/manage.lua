@@ -4,7 +4,8 @@ local function manage()
   local q = use(queue)
   local m = {}
 
-  -- The depth is absolute, and a request older than the last one changes nothing.
+  -- The depth is absolute, and a request older than the last one changes
+  -- nothing. A bare grant gets its record here.
   function m.depth()
     local left = t.layout.left(owner, t)
     if not left or left == 0 then
@@ -13,14 +14,12 @@ local function manage()
     if left > 0 or t.ttl > 0 then
       raise(left)
     end
-    local record = q.read(owner)
-    if record then
-      if tonumber(record.seq) > tonumber(t.seq) then
-        return OK
-      end
-      record.seq = t.seq
-      q.write(owner, record, math.max(left, t.ttl, 1))
+    local record = q.read(owner, newRecord('h', '0'))
+    if not record or tonumber(record.seq) > tonumber(t.seq) then
+      return OK
     end
+    record.seq = t.seq
+    q.write(owner, record, math.max(left, t.ttl, 1))
     call('hset', key, t.layout.field and t.layout.field(owner, t) or owner, t.depth)
     return OK
   end

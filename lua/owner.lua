@@ -31,12 +31,14 @@ end
 -- Wakes the waiters of a lock that has no queue, and counts their connections.
 -- Messages are hints, so a user without channel rights loses only speed.
 local function announce()
-  local channel = t.channel or key
-  -- Redisson wakes one waiter on 0 and all of them on 1.
-  local message = t.shape == MUTEX and '0' or '1'
-  local listeners = tonumber(redis.pcall('publish', channel, message)) or 0
-  if t.redisson then
-    listeners = math.max(listeners, tonumber(redis.pcall('spublish', channel, message)) or 0)
+  local channel, listeners = t.channel or key, 0
+  -- On 1 Redisson wakes all the threads that are parked. On 0 it wakes one, even
+  -- one that is about to park.
+  for _, message in ipairs(t.redisson and t.shape ~= MUTEX and { '1', '0' } or { '0' }) do
+    listeners = tonumber(redis.pcall('publish', channel, message)) or 0
+    if t.redisson then
+      listeners = math.max(listeners, tonumber(redis.pcall('spublish', channel, message)) or 0)
+    end
   end
   return listeners
 end

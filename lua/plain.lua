@@ -3,39 +3,48 @@
 -- the script anew on every call, which costs more than these do. This pass makes
 -- the changes that owner.lua would, and leaves false as the reply of whatever it
 -- has not touched.
+--
+-- A record is a quarter of the cost of a short hold. In a crowded batch a grant
+-- without a label is therefore left bare, with the reply 4; if it lasts, its
+-- holder has the record written. A mutex's hash alone decides who holds it.
 local replies = {}
 do
   local try, keys, args = redis.pcall, KEYS, ARGV
   local terms, ms, label, text, time, unfinished
   for i = 1, (#args - 4) / 2 do
     local key, owner, reply = keys[i], args[3 + 2 * i], false
-    if args[4 + 2 * i] == 'release 0 1 mutex:1 -' then
+    local these = args[4 + 2 * i]
+    local bare = these == 'release 0 1 mutex:1 -b'
+    if bare or these == 'release 0 1 mutex:1 -' then
       if try('exists', key .. ':queue') == 0 and try('hdel', key, owner) == 1 then
-        try('del', key .. ':' .. owner)
+        if not bare then
+          try('del', key .. ':' .. owner)
+        end
         reply = 1
       end
     else
-      if terms ~= args[4 + 2 * i] then
-        terms, text = args[4 + 2 * i], nil
+      if terms ~= these then
+        terms, text = these, nil
         ms, label = string.match(terms, '^take (%d+) 1 mutex:1 %-1q?(.*)$')
         label = label == '' and label or string.match(label or '', '^ 0 0  0 0 (.*)$')
       end
       local record = label and key .. ':' .. owner
       if record and try('exists', key, key .. ':queue', record) == 0 then
-        if not text then
+        bare = args[1] == '2' and label == ''
+        if not (bare or text) then
           time = time or redis.call('time')
           text = 'h 0 0 0 ' .. time[1] .. string.sub('00000' .. time[2], -6, -4) .. ' 1 mutex:1 ' .. args[4] .. '\n' .. label
         end
-        if try('set', record, text, 'px', ms).ok then
+        if bare or try('set', record, text, 'px', ms).ok then
           reply = try('hset', key, owner, '1')
           reply = reply == 1 and try('pexpire', key, ms) or reply
-          reply = reply == 1 and 1 or reply.err
+          reply = reply ~= 1 and reply.err or bare and 4 or 1
         end
       end
     end
     replies[i], unfinished = reply, unfinished or not reply
   end
-  if not unfinished and args[1] == '0' then
+  if not unfinished and args[1] ~= '1' then
     return replies
   end
 end

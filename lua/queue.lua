@@ -4,12 +4,12 @@ function queue()
   local PLACE = 3000
   -- A waiter learns of any later expiry from its own check-ins.
   local SOON = 1500
-  local OWNER = '^%x+%-%x+%-%x+%-%x+%-%x+:%d+[:%a]*$'
+  local OWNER = '^%x%x%x%x%x%x%x%x%-%x%x%x%x%-%x%x%x%x%-%x%x%x%x%-%x%x%x%x%x%x%x%x%x%x%x%x:%-?%d+[:%a]*$'
   local q = {}
 
-  -- Returns nil for a missing record and for a tombstone.
-  function q.read(id)
-    local text = call('get', base .. ':' .. id)
+  -- Returns nil for a tombstone, and for a missing record with nothing in its stead.
+  function q.read(id, otherwise)
+    local text = call('get', base .. ':' .. id) or otherwise
     local state, token, seq, stamp, since, rest = match(text or '', '^(%a) (%S+) (%d+) (%d+) (%d+) (.*)$')
     return state and { state = state, token = token, seq = seq, stamp = stamp, since = since, rest = rest }
   end
@@ -140,13 +140,14 @@ function queue()
   -- Starts the real lease. Only a lease shorter than a place may cut the
   -- reservation, since its owner never starts work before this is answered.
   local function claim()
-    local record = q.read(owner)
+    local record = q.read(owner, t.layout == sole and not t.fenced and newRecord('h', '0'))
     local left = record and t.layout.left(owner, t)
     if not left then
       return GONE
     end
     if record.state ~= 'w' then
       raise(left)
+      q.write(owner, record, math.max(left, t.ttl))
       return { OK, tonumber(record.token), 1 }
     end
     local ms = t.ttl < PLACE and t.ttl or math.max(left, t.ttl)
@@ -193,7 +194,7 @@ function queue()
 
   -- Only an owner's first request may create a place or a grant.
   function q.take()
-    if not t.first or call('exists', base .. ':' .. owner) == 1 then
+    if not t.first or call('exists', base .. ':' .. owner) == 1 or call('hexists', key, owner) == 1 then
       return checkIn()
     end
     local lock = q.look()
