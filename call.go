@@ -207,12 +207,15 @@ func (r *request) Done(a sender.Answer) {
 	}
 	reply := decode(a.Value)
 	reply.replicated = a.Replicated
+	repeated := len(k.requests) > 1 && k.flags&flagFirst != 0 && reply.code == codeOK && reply.b == 1
 	switch {
 	case errors.Is(reply.err, errNotALock) && k.id != "" && (k.verb == verbRenew || k.verb == verbDepth || k.verb == verbRelease):
 		reply.code, reply.err = codeGone, nil
-	case reply.code == codeOK && reply.b == 1 && k.flags&flagFirst != 0 && len(k.requests) > 1 && !r.known && !r.ran && !r.doubt:
+	case repeated && !r.known && !r.ran && !r.doubt:
 		// The owner was there before its first request: by way of another entry.
 		reply.err = errSameServer
+	case repeated && a.Server == "" && k.verb == verbTake:
+		reply.code = codeGone // that, or a re-send; nothing tells which
 	case reply.code == codeOK && a.Unacked != nil && k.acked():
 		reply.err = unavailable(a.Unacked)
 	}

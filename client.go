@@ -27,11 +27,10 @@ type Client struct {
 	rdbs    []redis.UniversalClient
 	servers []*sender.Sender[*request] // by rdb
 	// queued is set if waiters queue in Redis. Otherwise they are woken and race.
-	queued    bool
-	start     time.Time
-	idStem    string // "<uuid>:"
-	inboxStem string // with a uuid, a client's channel
-	process   string // "<pid> <host>"
+	queued  bool
+	start   time.Time
+	idStem  string // "<uuid>:"
+	process string // "<pid> <host>"
 
 	owners atomic.Uint64 // ids given out
 	active atomic.Int64  // acquisitions and releases that Close waits for
@@ -39,6 +38,8 @@ type Client struct {
 
 	// The pool is the Client's own: a channel must stay in its synctest bubble.
 	calls sync.Pool
+
+	warnSameServer sync.Once
 
 	hub      hub
 	reporter reporter
@@ -66,16 +67,15 @@ func newClient(rdbs []redis.UniversalClient, opts []Option) (*Client, error) {
 	id := uuid.NewString()
 	host, _ := os.Hostname() // empty if unknown
 	c := &Client{
-		config:    cfg,
-		rdbs:      slices.Clone(rdbs),
-		queued:    len(rdbs) == 1 && !cfg.redisson,
-		start:     time.Now(),
-		idStem:    id + ":",
-		inboxStem: cfg.prefix + "inbox:",
-		process:   strconv.Itoa(os.Getpid()) + " " + strings.ReplaceAll(host, "\n", ""),
-		closed:    make(chan struct{}),
+		config:  cfg,
+		rdbs:    slices.Clone(rdbs),
+		queued:  len(rdbs) == 1 && !cfg.redisson,
+		start:   time.Now(),
+		idStem:  id + ":",
+		process: strconv.Itoa(os.Getpid()) + " " + strings.ReplaceAll(host, "\n", ""),
+		closed:  make(chan struct{}),
 	}
-	c.hub.init(c, c.inboxStem+id)
+	c.hub.init(c, cfg.prefix+"inbox:"+id)
 	c.watchdog.init(c)
 	for _, rdb := range rdbs {
 		c.servers = append(c.servers, sender.New(rdb, sender.Config[*request]{
@@ -83,9 +83,7 @@ func newClient(rdbs []redis.UniversalClient, opts []Option) (*Client, error) {
 			Encode:   c.encode,
 			Timeout:  cfg.timeout,
 			Replicas: cfg.replicas,
-			Warn: func(message string, err error) {
-				c.reporter.post(true, func() { c.log().Warn("leasehold: "+message, "error", err) })
-			},
+			Warn:     c.warn,
 			Replaced: c.hub.reset,
 		}))
 	}
@@ -174,6 +172,11 @@ func (c *Client) reached() bool {
 		}
 	}
 	return n > len(c.servers)/2
+}
+
+// warn logs without blocking.
+func (c *Client) warn(message string, err error) {
+	c.reporter.post(true, func() { c.log().Warn("leasehold: "+message, "error", err) })
 }
 
 func (c *Client) log() *slog.Logger { return cmp.Or(c.logger, slog.Default()) }

@@ -1,12 +1,15 @@
 package leasehold
 
 import (
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/leasehold/leasehold/internal/sender"
 )
 
 // NewQuorum returns a Client that holds each lock on a majority of three or more
@@ -44,7 +47,7 @@ func sameServer(a, b redis.UniversalClient) bool {
 	x, okX := a.(*redis.Client)
 	y, okY := b.(*redis.Client)
 	// Every failover client has the same stand-in for an address.
-	return okX && okY && x.Options().Addr == y.Options().Addr && x.Options().Addr != "FailoverClient"
+	return okX && okY && x.Options().Addr == y.Options().Addr && !sender.IsFailover(x.Options())
 }
 
 // tally returns a quorum's reply, and whether it is final. k.mu is held.
@@ -63,6 +66,9 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 		err := r.reply.err
 		if err == nil && r.identity != "" && slices.Contains(seen, r.identity) {
 			err = errSameServer
+		}
+		if errors.Is(err, errSameServer) {
+			k.client.warnSameServer.Do(func() { k.client.warn("the quorum survives fewer failures than its size suggests", err) })
 		}
 		switch {
 		case err != nil:

@@ -22,7 +22,7 @@ var luaFiles embed.FS
 // script joins the files of lua/, each after those that it uses.
 var script = sync.OnceValue(func() sender.Script {
 	var source strings.Builder
-	for _, name := range []string{"plain", "common", "shares", "owner", "queue", "manage", "redisson", "latch", "dispatch"} {
+	for _, name := range []string{"plain", "common", "shares", "owner", "queue", "manage", "redisson", "latch", "replicas", "dispatch"} {
 		text, err := luaFiles.ReadFile("lua/" + name + ".lua")
 		if err != nil {
 			panic(err)
@@ -121,14 +121,15 @@ func (t *terms) text(base, channel string) string {
 
 // The modes of a script call.
 const (
-	modeProbe   = 1 // report on replication
-	modeCrowded = 2 // leave the records of plain grants for later
+	modeProbe     = 1 // report on replication
+	modeCrowded   = 2 // leave the records of plain grants for later
+	modeProbePast = 3 // report, and say how long a replica has been missing
 	// crowd is the size of batch from which records are worth saving.
 	crowd = 16
 )
 
 // encode writes a batch as lua/dispatch.lua reads it.
-func (c *Client) encode(args []any, batch []*request, probe, split bool) []any {
+func (c *Client) encode(args []any, batch []*request, probe sender.Probe, split bool) []any {
 	// On a cluster, a second key that never exists makes Redis refuse the call
 	// while the slot migrates, when the lock's keys may be on two nodes.
 	if first := batch[0].call; split && first.verb != verbRenew {
@@ -140,12 +141,15 @@ func (c *Client) encode(args []any, batch []*request, probe, split bool) []any {
 		}
 	}
 	mode := 0
-	if probe {
+	switch {
+	case probe == sender.ProbeNow:
 		mode = modeProbe
-	} else if c.queued && len(batch) >= crowd {
+	case probe == sender.ProbePast:
+		mode = modeProbePast
+	case c.queued && len(batch) >= crowd:
 		mode = modeCrowded
 	}
-	args = append(args, mode, c.now().stamp(), c.inboxStem, c.process)
+	args = append(args, mode, c.now().stamp(), c.prefix, c.process)
 
 	type known struct {
 		terms *terms

@@ -1,9 +1,8 @@
 -- Runs what plain.lua has left of a batch. Each operation fails alone.
 --
 -- KEYS: one hash an operation.
--- ARGV: the mode (1 to report on replication, 2 if crowded), the sender's clock,
---       the stem of the inbox channels, "pid host"; then an owner and its terms
---       an operation.
+-- ARGV: the mode (see scripts.go), the sender's clock, the prefix, "pid host";
+--       then an owner and its terms an operation.
 -- The reply has one entry an operation: a code, {code, number, number,
 -- strings...}, or an error's text. The report on replication comes last.
 
@@ -58,8 +57,8 @@ for i = 1, #replies do
   replies[i] = reply
 end
 
-if ARGV[1] == '1' then
-  local ok, report = pcall(call, 'info', 'replication')
+if ARGV[1] == '1' or ARGV[1] == '3' then
+  local ok, report = pcall(use(replicas).report, ARGV[1] == '3')
   replies[#replies + 1] = ok and report or 'denied ' .. failure(report)
 end
 return replies

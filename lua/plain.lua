@@ -44,7 +44,7 @@ do
     end
     replies[i], unfinished = reply, unfinished or not reply
   end
-  if not unfinished and args[1] ~= '1' then
+  if not unfinished and (args[1] == '0' or args[1] == '2') then
     return replies
   end
 end

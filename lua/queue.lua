@@ -59,7 +59,7 @@ function queue()
 
   local function tell(id, message)
     if id ~= owner then
-      redis.pcall('publish', ARGV[3] .. match(id, '^[^:]+'), id .. ' ' .. message)
+      redis.pcall('publish', ARGV[3] .. 'inbox:' .. match(id, '^[^:]+'), id .. ' ' .. message)
     end
   end
 

@@ -44,14 +44,17 @@ func (l *lane[O]) prepare(ctx context.Context, ops []O) *exchange[O] {
 	}
 	for chunk := range slices.Chunk(ops, size) {
 		args := append(make([]any, 0, 8+3*size), "evalsha", cfg.Script.Digest)
-		first := len(x.calls) == 0
-		if first && !l.loaded.Load() {
-			args[0], args[1] = "eval", cfg.Script.Source
+		probe := ProbeNone
+		if len(x.calls) == 0 {
+			probe = x.plan.probe
+			if !l.loaded.Load() {
+				args[0], args[1] = "eval", cfg.Script.Source
+			}
 		}
 		if l.asking {
 			add("asking")
 		}
-		x.calls = append(x.calls, add(cfg.Encode(args, chunk, first && x.plan.probe, split)...))
+		x.calls = append(x.calls, add(cfg.Encode(args, chunk, probe, split)...))
 	}
 	if x.plan.need > 0 && slices.ContainsFunc(ops, func(op O) bool { return op.Traits().Ack }) {
 		x.wait = add("wait", x.plan.need, max(l.replicas.timeout.Milliseconds(), 1))

@@ -3,6 +3,7 @@ package sender
 import (
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -19,15 +20,16 @@ const (
 
 // replication decides how many acknowledgements a lane's writes need.
 type replication struct {
-	fixed   int           // or AutoReplicas
-	timeout time.Duration // of one WAIT
+	fixed    int           // or AutoReplicas
+	timeout  time.Duration // of one WAIT
+	sentinel bool
 
 	mu         sync.Mutex // guards the rest
 	probed     time.Time
 	known      bool
 	need       int
 	server     string              // the replication id that last answered
-	histories  map[string]*history // by replication id; nil until a replica is seen
+	histories  map[string]*history // by replication id
 	infoDenied bool
 	waitDenied bool
 }
@@ -40,7 +42,7 @@ type history struct {
 
 // A plan says what a batch adds to its script calls.
 type plan struct {
-	probe bool // the script reports INFO replication
+	probe Probe
 	// Where INFO is denied, a WAIT ahead of the script counts the replicas.
 	count                 bool
 	countMin, countMillis int
@@ -61,8 +63,15 @@ func (r *replication) plan() plan {
 	p := plan{need: r.required()}
 	// After a failover, connections may still lead to either server. A batch
 	// that goes without a WAIT must then learn which one it met.
-	if time.Since(r.probed) >= probeEvery || r.histories != nil && p.need == 0 {
-		p.probe = !r.infoDenied
+	if time.Since(r.probed) >= probeEvery || len(r.histories) > 0 && p.need == 0 {
+		switch {
+		case r.infoDenied:
+		// Sentinels go on naming a deposed primary for a moment, to newcomers too.
+		case r.sentinel && r.fixed == AutoReplicas && time.Since(r.probed) >= deposedFor:
+			p.probe = ProbePast
+		default:
+			p.probe = ProbeNow
+		}
 		p.count = r.infoDenied && !r.waitDenied && r.fixed == AutoReplicas
 		if p.count && !r.known {
 			p.countMin, p.countMillis = 1, int(max(min(r.timeout, probeEvery).Milliseconds(), 1))
@@ -98,7 +107,7 @@ func (r *replication) learn(p plan, report string, count, wait *redis.Cmd) (v ve
 	}
 	v.replicated, v.server = need > 0, r.server
 	switch {
-	case r.fixed == AutoReplicas && !r.waitDenied && (!r.known || p.probe && !informed && need == 0),
+	case r.fixed == AutoReplicas && !r.waitDenied && (!r.known || p.probe != ProbeNone && !informed && need == 0),
 		need > 0 && wait == nil:
 		v.unacked = ErrAckSkipped
 	case need > 0 && waitErr != nil:
@@ -156,6 +165,9 @@ func (r *replication) read(report string, v *verdict) bool {
 	server := field(report, "master_replid")
 	v.replaced = r.server != "" && r.server != server
 	promoted := strings.Trim(field(report, "master_replid2"), "0") != ""
+	if ms, err := strconv.Atoi(field(report, "alone_ms")); err == nil {
+		r.histories[server] = &history{left: time.Now().Add(-time.Duration(ms) * time.Millisecond)}
+	}
 	// A replica that is still loading its first copy can acknowledge nothing.
 	r.observe(server, strings.Contains(report, "state=online"), promoted)
 	return true
@@ -174,9 +186,6 @@ func (r *replication) observe(server string, hasReplica, promoted bool) {
 	r.probed, r.known, r.server, r.need = now, true, server, 0
 	if h == nil {
 		return
-	}
-	if r.histories == nil {
-		r.histories = map[string]*history{}
 	}
 	r.histories[server], h.seen = h, now
 	if hasReplica {

@@ -73,7 +73,7 @@ type Config[O Op] struct {
 	Script Script
 	// Encode appends the key count, the keys and the arguments to args. With
 	// split there is one operation, and its keys must share a slot.
-	Encode   func(args []any, ops []O, probe, split bool) []any
+	Encode   func(args []any, ops []O, probe Probe, split bool) []any
 	Timeout  time.Duration
 	Replicas int
 	// Warn is told once of each protection that the server denies.
@@ -81,6 +81,17 @@ type Config[O Op] struct {
 	// Replaced is called when another server starts to answer.
 	Replaced func()
 }
+
+// A Probe says what a script call is to report on replication.
+type Probe int
+
+// The probes.
+const (
+	ProbeNone Probe = iota
+	ProbeNow        // INFO replication
+	// ProbePast adds the line alone_ms, if the server has had a replica and has none.
+	ProbePast
+)
 
 // Script is a Lua script with its SHA-1 digest.
 type Script struct{ Source, Digest string }
@@ -144,6 +155,9 @@ func (s *Sender[O]) Close() {
 
 // Idle reports whether no goroutine of the Sender is running.
 func (s *Sender[O]) Idle() bool { return s.running.Load() == 0 }
+
+// IsFailover reports whether c finds its server through Sentinel.
+func IsFailover(c *redis.Options) bool { return c.Addr == "FailoverClient" }
 
 func (s *Sender[O]) spawn(f func()) {
 	s.running.Add(1)

@@ -1,0 +1,32 @@
+-- The report on replication, which internal/sender reads.
+local function replicas()
+  local HOUR = 3600000
+
+  -- How long the server has been seen without the replica that it once had. A
+  -- client that has not been watching cannot tell whether that replica has just
+  -- deposed it, so the first to look leaves a note for those after it.
+  local function alone(report)
+    local stats = call('info', 'stats')
+    local syncs = match(stats, 'sync_full:(%d+)') + match(stats, 'sync_partial_ok:(%d+)')
+    if syncs == 0 then
+      return nil
+    end
+    local note = ARGV[3] .. 'leasehold-alone:' .. match(report, 'master_replid:(%x+)') .. ':' .. syncs
+    redis.pcall('set', note, 'x', 'px', HOUR, 'nx')
+    local left = tonumber(redis.pcall('pttl', note)) or 0
+    return left > 0 and HOUR - left or 0
+  end
+
+  local r = {}
+
+  function r.report(newcomer)
+    local report = call('info', 'replication')
+    if newcomer and report:find('repl_backlog_active:1') and not report:find('state=online') then
+      local ms = alone(report)
+      return ms and report .. format('alone_ms:%d\r\n', ms) or report
+    end
+    return report
+  end
+
+  return r
+end
