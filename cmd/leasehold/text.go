@@ -1,0 +1,94 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/leasehold/leasehold"
+)
+
+// say prints one line on standard error.
+func say(message string) {
+	fmt.Fprintln(os.Stderr, "leasehold:", escape(strings.TrimPrefix(message, "leasehold: "), func(r rune) string {
+		return strings.Trim(strconv.QuoteRune(r), "'")
+	}))
+}
+
+func output(text string) error {
+	if _, err := os.Stdout.WriteString(text); err != nil {
+		return exitf(exitOutput, "%v", err)
+	}
+	return nil
+}
+
+// escape replaces each rune that a terminal might act on, or not show.
+func escape(text string, replace func(rune) string) string {
+	var b strings.Builder
+	for _, r := range text {
+		if strconv.IsPrint(r) {
+			b.WriteRune(r)
+		} else {
+			b.WriteString(replace(r))
+		}
+	}
+	return b.String()
+}
+
+// shown is text as it is if that is plain to read, and otherwise quoted.
+func shown(text string) string {
+	if quoted := strconv.Quote(text); quoted != `"`+strings.TrimSpace(text)+`"` {
+		return quoted
+	}
+	return text
+}
+
+var passwords = regexp.MustCompile(`(?is)[^\s"]*:.*@|password=.*`)
+
+// withoutPasswords is for messages that quote an argument, which may be a misplaced URL.
+func withoutPasswords(message string) string { return passwords.ReplaceAllString(message, "***") }
+
+func rounded(d time.Duration) string {
+	if d < time.Minute {
+		return d.Round(100 * time.Millisecond).String()
+	}
+	return d.Round(time.Second).String()
+}
+
+// whose describes a holder in a sentence.
+func whose(o leasehold.OwnerInfo) string {
+	if o.PID == 0 {
+		return "owner " + shown(o.Owner)
+	}
+	details := "held for " + rounded(o.Age)
+	if o.Kept {
+		details = "finished, kept for " + rounded(o.Remaining) + " more"
+	}
+	if o.Label != "" {
+		details = strconv.Quote(o.Label) + ", " + details
+	}
+	return fmt.Sprintf("pid %d on %s (%s, owner %s)", o.PID, shown(o.Host), details, shown(o.Owner))
+}
+
+func isTerminal(f *os.File) bool {
+	info, err := f.Stat()
+	return err == nil && info.Mode()&os.ModeCharDevice != 0
+}
+
+// warnings prints the library's warnings of missing protections. The errors
+// that it logs are also returned, and reported then.
+type warnings struct{}
+
+func (warnings) Enabled(_ context.Context, level slog.Level) bool { return level == slog.LevelWarn }
+func (w warnings) WithAttrs([]slog.Attr) slog.Handler             { return w }
+func (w warnings) WithGroup(string) slog.Handler                  { return w }
+
+func (warnings) Handle(_ context.Context, r slog.Record) error {
+	say(r.Message)
+	return nil
+}
