@@ -8,8 +8,6 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
-
-	"github.com/leasehold/leasehold/internal/sender"
 )
 
 // NewQuorum returns a Client that holds each lock on a majority of three or more
@@ -47,7 +45,7 @@ func sameServer(a, b redis.UniversalClient) bool {
 	x, okX := a.(*redis.Client)
 	y, okY := b.(*redis.Client)
 	// Every failover client has the same stand-in for an address.
-	return okX && okY && x.Options().Addr == y.Options().Addr && !sender.IsFailover(x.Options())
+	return okX && okY && x.Options().Addr == y.Options().Addr && x.Options().Addr != "FailoverClient"
 }
 
 // tally returns a quorum's reply, and whether it is final. k.mu is held.

@@ -6,9 +6,9 @@ local function replicas()
   -- client that has not been watching cannot tell whether that replica has just
   -- deposed it, so the first to look leaves a note for those after it.
   local function alone(report)
-    local stats = call('info', 'stats')
-    local syncs = match(stats, 'sync_full:(%d+)') + match(stats, 'sync_partial_ok:(%d+)')
-    if syncs == 0 then
+    -- A replica asks with PSYNC; a backup by redis-cli does not.
+    local syncs = match(call('info', 'commandstats'), 'cmdstat_psync:calls=([1-9]%d*)')
+    if not syncs then
       return nil
     end
     local note = ARGV[3] .. 'leasehold-alone:' .. match(report, 'master_replid:(%x+)') .. ':' .. syncs

@@ -41,13 +41,10 @@ func newLane[O Op](s *Sender[O], rdb redis.UniversalClient) *lane[O] {
 	l := &lane[O]{sender: s, rdb: rdb, wake: make(chan struct{}, maxInFlight)}
 	// A WAIT that outlasts go-redis's read timeout would fail the whole pipeline.
 	l.replicas.timeout = min(s.cfg.Timeout/2, time.Second)
-	if c, ok := rdb.(interface{ Options() *redis.Options }); ok {
-		o := c.Options()
-		if o.ReadTimeout > 0 {
-			l.replicas.timeout = min(l.replicas.timeout, o.ReadTimeout/2)
-		}
-		l.replicas.sentinel = IsFailover(o)
+	if c, ok := rdb.(interface{ Options() *redis.Options }); ok && c.Options().ReadTimeout > 0 {
+		l.replicas.timeout = min(l.replicas.timeout, c.Options().ReadTimeout/2)
 	}
+	l.replicas.clustered = s.cluster != nil
 	l.replicas.fixed, l.replicas.histories = s.cfg.Replicas, map[string]*history{}
 	return l
 }

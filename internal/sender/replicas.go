@@ -20,9 +20,9 @@ const (
 
 // replication decides how many acknowledgements a lane's writes need.
 type replication struct {
-	fixed    int           // or AutoReplicas
-	timeout  time.Duration // of one WAIT
-	sentinel bool
+	fixed     int           // or AutoReplicas
+	timeout   time.Duration // of one WAIT
+	clustered bool
 
 	mu         sync.Mutex // guards the rest
 	probed     time.Time
@@ -66,8 +66,9 @@ func (r *replication) plan() plan {
 	if time.Since(r.probed) >= probeEvery || len(r.histories) > 0 && p.need == 0 {
 		switch {
 		case r.infoDenied:
-		// Sentinels go on naming a deposed primary for a moment, to newcomers too.
-		case r.sentinel && r.fixed == AutoReplicas && time.Since(r.probed) >= deposedFor:
+		// Sentinels and DNS go on naming a deposed primary for a moment, to
+		// newcomers too. A cluster's node stops serving by itself.
+		case !r.clustered && r.fixed == AutoReplicas && time.Since(r.probed) >= deposedFor:
 			p.probe = ProbePast
 		default:
 			p.probe = ProbeNow

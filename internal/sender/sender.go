@@ -156,9 +156,6 @@ func (s *Sender[O]) Close() {
 // Idle reports whether no goroutine of the Sender is running.
 func (s *Sender[O]) Idle() bool { return s.running.Load() == 0 }
 
-// IsFailover reports whether c finds its server through Sentinel.
-func IsFailover(c *redis.Options) bool { return c.Addr == "FailoverClient" }
-
 func (s *Sender[O]) spawn(f func()) {
 	s.running.Add(1)
 	go func() {
