@@ -33,8 +33,14 @@ const patience = 20 * time.Second
 //
 // LEASEHOLD_REDIS_SERVER picks the server's binary, and LEASEHOLD_RESP=2 picks RESP2.
 func TestMain(m *testing.M) {
+	if job := os.Getenv(jobVariable); job != "" {
+		if err := runChild(job); err != nil {
+			panic(err)
+		}
+		return
+	}
 	// Most tests sleep on a lease, so far more can run at once than there are cores.
-	if err := flag.Set("test.parallel", "48"); err != nil {
+	if err := flag.Set("test.parallel", "128"); err != nil {
 		panic(err)
 	}
 	logging.Disable()
@@ -150,8 +156,9 @@ type env struct {
 	t      *testing.T
 	addrs  []string
 	prefix string
-	// rdb is for looking at the keys. On a quorum it is the first server.
-	rdb redis.UniversalClient
+	// rdbs are for looking at the keys. Only a quorum has more than the first, rdb.
+	rdbs []redis.UniversalClient
+	rdb  redis.UniversalClient
 	// logs has what the env's Clients have logged.
 	logs logBuffer
 }
@@ -167,9 +174,29 @@ func onEach(t *testing.T, topologies []topology, test func(t *testing.T, e *env)
 	}
 }
 
+var pacing sync.Mutex
+
+// pace lets tests start one at a time, and only while goroutines get to run when
+// they are due. A crowd starting at once would make those under way miss their leases.
+func pace() {
+	const step = 5 * time.Millisecond
+	pacing.Lock()
+	defer pacing.Unlock()
+	for range 20 {
+		began := time.Now()
+		time.Sleep(step)
+		runtime.Gosched()
+		if time.Since(began) < 2*step {
+			return
+		}
+	}
+}
+
 func newEnv(t *testing.T, tp topology) *env {
 	e := &env{topology: tp, t: t, addrs: tp.start(t), prefix: fmt.Sprintf("t%d:", envCount.Add(1))}
-	e.rdb = e.connect()[0]
+	pace()
+	e.rdbs = e.connect()
+	e.rdb = e.rdbs[0]
 	return e
 }
 
@@ -179,12 +206,18 @@ func privateEnv(t *testing.T, args ...string) (*env, *testredis.Server) {
 	return newEnv(t, topology{name: "private", start: func(*testing.T) []string { return []string{s.Addr()} }}), s
 }
 
+// protocol is the version of RESP under test.
+func protocol() int {
+	if os.Getenv("LEASEHOLD_RESP") == "2" {
+		return 2
+	}
+	return 3
+}
+
 // dial returns a go-redis client that speaks the protocol under test, and closes
 // it when the test ends.
 func (e *env) dial(o redis.UniversalOptions) redis.UniversalClient {
-	if os.Getenv("LEASEHOLD_RESP") == "2" {
-		o.Protocol = 2
-	}
+	o.Protocol = protocol()
 	rdb := redis.NewUniversalClient(&o)
 	e.t.Cleanup(func() { _ = rdb.Close() })
 	return rdb
