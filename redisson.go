@@ -56,15 +56,24 @@ func slot(key string) uint16 {
 
 // courtesy gives Java its turns. A Go process that releases a lock and asks
 // again would win every race, so it stands back briefly when others were waiting.
+// A rival that is further from Redis needs longer, and needs all Go processes to
+// stand back at once: they take a recess in every other period of the wall clock.
+// In the periods between, they race even against turns that outlast a period.
 // Names share entries, which at worst makes one of them stand back too.
 type courtesy struct {
 	names [256]struct {
-		rivals atomic.Bool
-		until  atomic.Int64
+		rivals atomic.Bool  // others were waiting at the latest release
+		until  atomic.Int64 // an instant
+		period atomic.Int64 // of the latest recess
+		recess atomic.Int64 // the instant at which it ends
 	}
 }
 
-const standBack = 2 * time.Millisecond
+const (
+	standBack    = 2 * time.Millisecond
+	recess       = 20 * time.Millisecond
+	recessPeriod = 250 * time.Millisecond
+)
 
 var courtesySeed = maphash.MakeSeed()
 
@@ -79,7 +88,7 @@ func (y *courtesy) releasing(c *Client, calls []*call) {
 	}
 	for _, k := range calls {
 		if n := &y.names[y.index(k.key)]; k.verb == verbRelease && n.rivals.Load() {
-			n.until.Store(int64(c.now().add(10 * standBack)))
+			n.until.Store(int64(c.now().add(recess)))
 		}
 	}
 }
@@ -100,10 +109,19 @@ func (y *courtesy) released(c *Client, g *grant, listeners int64) {
 	n.until.Store(int64(until))
 }
 
-// yield waits out a release by this Client, for a few milliseconds at most.
+// yield stands back before an attempt, for one recess at most.
 func (y *courtesy) yield(c *Client, key string, deadline instant) {
-	n := &y.names[y.index(key)]
-	for limit := min(c.now().add(10*standBack), deadline.add(-standBack)); c.now() < min(instant(n.until.Load()), limit); {
+	n, now := &y.names[y.index(key)], c.now()
+	if n.rivals.Load() {
+		// Rivals that were seen long ago count only while this Client waits too.
+		contended := now < instant(n.until.Load()).add(recess) ||
+			c.hub.listens(redissonChannel(key, KindMutex)) || c.hub.listens(redissonChannel(key, KindRWMutex))
+		if p := time.Now().UnixNano() / int64(recessPeriod); contended && p%2 == 0 && n.period.Swap(p) != p {
+			n.recess.Store(int64(now.add(recess)))
+		}
+	}
+	limit := min(now.add(recess), deadline.add(-standBack))
+	for c.now() < min(instant(max(n.until.Load(), n.recess.Load())), limit) {
 		time.Sleep(standBack / 4)
 	}
 }
