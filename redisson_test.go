@@ -7,6 +7,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/leasehold/leasehold"
+	"github.com/leasehold/leasehold/internal/testredis"
 )
 
 var redissonTopologies = []topology{onMiniredis, onRedis, onCluster}
@@ -331,4 +333,68 @@ func TestRedissonReaderCutOffTrustsOneLease(t *testing.T) {
 		link.Cut()
 		assert.ErrorIs(t, causeOf(t, ctx), leasehold.ErrLost)
 	})
+}
+
+// While a slot moves, a reader's keys can be on the other node. That must not
+// look as if the reader had lapsed.
+func TestRedissonReadersSurviveASlotMove(t *testing.T) {
+	t.Parallel()
+	cluster := testredis.NewCluster(t, 2, false)
+	own := topology{name: "cluster", cluster: true, start: func(*testing.T) []string { return cluster.Addrs() }}
+	env := newEnv(t, own)
+	e := javaEnv{env, env.client(leasehold.WithRedisson(), leasehold.WithPrefix("")), "order"}
+	ctx, java := t.Context(), e.javaReader(time.Hour)
+	asking, other := e.read(time.Minute), e.read(time.Minute)
+	info, err := e.c.Inspect(ctx, e.name)
+	require.NoError(t, err)
+	require.Len(t, info.Holders, 3)
+
+	// Everything moves but the second Go reader's record, and Java's timeout key.
+	m, err := cluster.BeginMigration(e.name, nil)
+	require.NoError(t, err)
+	keys, err := m.Remaining()
+	require.NoError(t, err)
+	require.NoError(t, m.Move(slices.DeleteFunc(keys, func(key string) bool {
+		return strings.Contains(key, java) || strings.Contains(key, ":leasehold:") && strings.HasSuffix(key, ":2")
+	})...))
+	keys, err = m.Remaining()
+	require.NoError(t, err)
+	require.Len(t, keys, 2)
+	e.javaRenews(time.Hour / 2)
+	assert.ErrorIs(t, asking.Extend(ctx, 3*time.Minute), leasehold.ErrUnavailable)
+	require.NoError(t, m.Finish())
+
+	eventually(t, "the slot is served", func() bool { return asking.Extend(ctx, 3*time.Minute) == nil })
+	require.NoError(t, asking.Unlock())
+	require.NoError(t, other.Unlock())
+	assert.Equal(t, map[string]string{"mode": "read", java: "1"}, e.rdb.HGetAll(ctx, e.name).Val())
+	assert.Greater(t, e.left(e.name), 59*time.Minute)
+}
+
+// A sharded channel is heard only on the node that has its slot.
+func TestRedissonSubscriptionFollowsItsSlot(t *testing.T) {
+	t.Parallel()
+	cluster := testredis.NewCluster(t, 2, false)
+	ctx, channel := t.Context(), "redisson_lock__channel:{order}"
+	if err := cluster.Primaries[0].Client().PubSubShardNumSub(ctx, channel).Err(); redis.HasErrorPrefix(err, "Unknown subcommand") {
+		t.Skip("the server has no sharded channels")
+	}
+	e := newEnv(t, topology{name: "cluster", cluster: true, start: func(*testing.T) []string { return cluster.Addrs() }})
+	mu := e.client(leasehold.WithRedisson(), leasehold.WithPrefix("")).Mutex("order")
+	_, hold, err := mu.TryLock(ctx, patience, time.Hour)
+	require.NoError(t, err)
+	done := make(chan error, 1)
+	go func() { done <- mu.Do(ctx, leasehold.Forever, time.Hour, func(context.Context) error { return nil }) }()
+
+	for _, move := range []bool{true, false} {
+		_, primary, err := cluster.Locate("order")
+		require.NoError(t, err)
+		node := primary.Client()
+		eventually(t, "the waiter listens there", func() bool { return node.PubSubShardNumSub(ctx, channel).Val()[channel] == 1 })
+		if move {
+			require.NoError(t, cluster.MoveSlot("order", nil))
+		}
+	}
+	require.NoError(t, hold.Unlock())
+	require.NoError(t, receive(t, done))
 }

@@ -52,6 +52,12 @@ function redisson()
     return left > 0 and left <= before + 2 and left >= after - 2
   end
 
+  -- While a slot migrates, a key that seems absent may be on the other node.
+  -- Redis then refuses a command that names it with another.
+  local function needHere(...)
+    call('exists', key, ...)
+  end
+
   local function fit(ms)
     local time = call('time')
     local at = format('%d', time[1] * 1000 + math.ceil(time[2] / 1000) + ms)
@@ -149,9 +155,11 @@ function redisson()
     if writes(claim) then
       return sole.expire(id, claim, ms)
     end
+    needHere(roll(), timeout(id, 1))
     call('pexpire', base .. ':' .. id, ms)
     call('sadd', roll(), id)
     if not inStep(roll()) then
+      needHere(base .. ':-')
       sweep((use(queue).vet()))
     end
     call('set', timeout(id, 1), OURS, 'px', format('%d', ms + SLACK))
