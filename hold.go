@@ -180,16 +180,17 @@ func (h *Hold) extend(ctx context.Context, parts []*part, lease, keep time.Durat
 	for i, p := range parts {
 		calls[i] = p.grant.call(verbRenew, max(lease, keep))
 	}
-	return h.claim.client.confirm(ctx, parts, calls, lease)
+	c := h.claim.client
+	return c.confirm(ctx, c.now().add(c.timeout), parts, calls, lease)
 }
 
 // confirm makes one call for each part, and takes in the answers.
-func (c *Client) confirm(ctx context.Context, parts []*part, calls []*call, lease time.Duration) error {
+func (c *Client) confirm(ctx context.Context, deadline instant, parts []*part, calls []*call, lease time.Duration) error {
 	err := c.usable(ctx)
 	if err != nil {
 		return err
 	}
-	c.ask(ctx, c.closed, c.now().add(c.timeout), calls...)
+	c.ask(ctx, c.closed, deadline, calls...)
 	for i, k := range calls {
 		sent := k.sent
 		r := k.outcome()

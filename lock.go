@@ -80,6 +80,7 @@ func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, er
 	if a.lease, err = a.check(lease); err == nil {
 		err = a.gather()
 		for a.slipped && c.now() < a.until {
+			a.waiter.last = err
 			err = a.gather()
 		}
 	}
@@ -101,6 +102,7 @@ func (a *acquisition) gather() error {
 	a.hold = newHold(a.ctx, a.claim)
 	a.missing, a.taken, a.early, a.placed, a.slipped = a.hold.list[:0], nil, nil, false, false
 	err := a.reenter()
+	a.slipped = passing(err)
 	if err == nil && len(a.missing) > 0 {
 		ctx := a.ctx
 		if len(a.targets) > 1 {

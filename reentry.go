@@ -65,7 +65,7 @@ func (a *acquisition) reenter() error {
 		calls[i] = p.grant.depthCall(max(lease, a.minHold))
 	}
 	c.mu.Unlock()
-	return c.confirm(a.ctx, parts, calls, lease)
+	return c.confirm(a.ctx, a.waiter.deadline(c.now(), a.until), parts, calls, lease)
 }
 
 // enter makes p a child of parent, unless parent is nil or released.

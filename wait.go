@@ -24,6 +24,7 @@ type waiter struct {
 	ctx  context.Context // the caller's
 
 	// What the latest attempt found.
+	last                error
 	owner, channel, key string
 	due                 instant // when the lock may be free without anyone saying so
 	rank                int64
@@ -78,37 +79,39 @@ func (w *waiter) takeOffer() (notice, bool) {
 	return n, n.offer
 }
 
+// deadline gives the first attempt the whole timeout; later ones end with the wait.
+func (w *waiter) deadline(now, until instant) instant {
+	if deadline := now.add(w.lock.client.timeout); w.last == nil || deadline < until {
+		return deadline
+	}
+	return until
+}
+
 // await repeats try until it succeeds, fails for good, or the wait runs out.
-// The first attempt gets the whole timeout; later ones end with the wait.
 func (w *waiter) await(ctx context.Context, until instant, try func(deadline instant) error) error {
 	c := w.lock.client
 	defer w.leave()
-	var last error
 	for {
 		if err := c.usable(ctx); err != nil {
 			return err
 		}
 		began := c.now()
-		deadline := began.add(c.timeout)
-		if last != nil {
-			deadline = min(deadline, until)
-		}
-		err := try(deadline)
+		err := try(w.deadline(began, until))
 		if err == nil {
 			return nil
 		}
 		now, busy := c.now(), errors.Is(err, ErrBusy)
 		switch {
-		case last != nil && now >= until && passing(err) && now.sub(began) < c.timeout/4:
-			return last // too little time to call it an outage
+		case w.last != nil && now >= until && passing(err) && now.sub(began) < c.timeout/4:
+			return w.last // too little time to call it an outage
 		case now >= until, !busy && (!passing(err) || !c.reached()):
 			return err
 		case !busy:
 			w.lookAt(now.add(outagePause))
 		}
-		last = err
+		w.last = err
 		if !w.sleep(ctx, until, busy) {
-			return last
+			return w.last
 		}
 	}
 }

@@ -163,7 +163,9 @@ func (w *watchdog) visit(g *grant, now instant) (k *call) {
 	default:
 		return nil
 	}
-	g.checkAt = w.nextCheck(g, now)
+	if !g.bare || k.patience == 0 { // a renewal is a check too, but writes no record
+		g.checkAt = w.nextCheck(g, now)
+	}
 	k.deadline = now.add(again)
 	k.then = func(k *call) { w.answered(g, k) }
 	return k

@@ -1,7 +1,5 @@
 -- The report on replication, which internal/sender reads.
 local function replicas()
-  local HOUR = 3600000
-
   -- How long the server has been seen without the replica that it once had. A
   -- client that has not been watching cannot tell whether that replica has just
   -- deposed it, so the first to look leaves a note for those after it.
@@ -12,9 +10,9 @@ local function replicas()
       return nil
     end
     local note = ARGV[3] .. 'leasehold-alone:' .. match(report, 'master_replid:(%x+)') .. ':' .. syncs
-    redis.pcall('set', note, 'x', 'px', HOUR, 'nx')
-    local left = tonumber(redis.pcall('pttl', note)) or 0
-    return left > 0 and HOUR - left or 0
+    local since = tonumber(redis.pcall('get', note)) or now()
+    redis.pcall('set', note, format('%d', since), 'ex', '3600')
+    return math.max(now() - since, 0) / 1000
   end
 
   local r = {}

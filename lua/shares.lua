@@ -15,8 +15,8 @@ function shares()
   end
 
   -- The index expires after the hash: a hash without one reads as a mutex.
-  local function cover(ms, fresh)
-    if fresh or call('pttl', key) < tonumber(ms) then
+  local function cover(ms, exactly)
+    if exactly or call('pttl', key) < tonumber(ms) then
       call('pexpire', key, ms)
       call('pexpire', base .. ':shares', ms)
     end
@@ -36,10 +36,16 @@ function shares()
   function layout.vacate(id, claim)
     local held = call('hdel', key, id) == 1
     local all = base .. ':shares'
-    if call('exists', key) == 0 then
+    local ttl = call('pttl', key)
+    if ttl == -2 or call('zrem', all, member(id, claim)) == 1 and score(call('zincrby', all, claim.weight, USED)) >= 0 then
       call('del', all)
-    elseif call('zrem', all, member(id, claim)) == 1 and score(call('zincrby', all, claim.weight, USED)) >= 0 then
-      call('del', all)
+      return held
+    end
+    -- A long lease that has left must not keep the keys after the others die.
+    local last = held and call('zrange', all, '-1', '-1', 'withscores')[2]
+    local needed = last and math.max(score(last) - now() / 1000, 0) + 1000
+    if needed and needed < ttl then
+      cover(format('%d', needed), true)
     end
     return held
   end
