@@ -35,13 +35,11 @@ var outages = map[string]func(*faultlink.Link){
 	"silent":  func(link *faultlink.Link) { link.Silence(faultlink.Both) },
 }
 
-// inEachOutage runs test with each of the outages, under a prefix of its own.
-func inEachOutage(t *testing.T, s scene, test func(t *testing.T, s scene, outage func(*faultlink.Link))) {
+// inEachOutage is contract, once for each of the outages.
+func inEachOutage(t *testing.T, kinds []lockKind, topologies []topology, test func(t *testing.T, s scene, outage func(*faultlink.Link))) {
+	t.Parallel()
 	for name, outage := range outages {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			test(t, scene{newEnv(t, s.topology), s.kind}, outage)
-		})
+		runScenes(t, "/"+name, kinds, topologies, func(t *testing.T, s scene) { test(t, s, outage) })
 	}
 }
 
@@ -51,7 +49,7 @@ var drops = []func(*faultlink.Link, faultlink.Match) *faultlink.Rule{
 }
 
 func TestADroppedExchangeTakesEffectOnce(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
 		a, link := s.faulty()
 		for _, drop := range drops {
 			losing := func(op string, call func()) {
@@ -92,28 +90,26 @@ func TestADroppedReplyLeavesOnePlaceInTheQueue(t *testing.T) {
 }
 
 func TestAReleaseThatNeverArrivesLapsesWithTheLease(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
-		inEachOutage(t, s, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
-			const timeout = time.Second
-			const lease = 2 * shortLease
-			a, link := s.faulty(leasehold.WithLease(lease), leasehold.WithTimeout(timeout))
-			ctx, h := a.hold(leasehold.AutoRenew)
-			outage(link)
-			began := time.Now()
-			requireOnly(t, a.Unlock(h), leasehold.ErrUnavailable)
-			assert.Less(t, time.Since(began), timeout+leeway)
-			assert.Contains(t, s.logs.String(), "unlock failed")
-			require.Error(t, ctx.Err())
+	inEachOutage(t, allKindsAndMany, linkable, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
+		const timeout = time.Second
+		const lease = 2 * shortLease
+		a, link := s.faulty(leasehold.WithLease(lease), leasehold.WithTimeout(timeout))
+		ctx, h := a.hold(leasehold.AutoRenew)
+		outage(link)
+		began := time.Now()
+		requireOnly(t, a.Unlock(h), leasehold.ErrUnavailable)
+		assert.Less(t, time.Since(began), timeout+leeway)
+		assert.Contains(t, s.logs.String(), "unlock failed")
+		require.Error(t, ctx.Err())
 
-			link.Cut()
-			link.Resume()
-			assert.Less(t, s.rival().enter().ended.Sub(began), lease+leeway)
-		})
+		link.Cut()
+		link.Resume()
+		assert.Less(t, s.rival().enter().ended.Sub(began), lease+leeway)
 	})
 }
 
 func TestAGrantThatLandsAfterItsCallerLeftIsPassedOn(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
 		a, link := s.faulty()
 		b := s.rival()
 		atBest(t, 300*time.Millisecond, func() time.Duration {
@@ -153,7 +149,7 @@ func TestAGrantThatCannotBeGivenBackIsNeverRenewed(t *testing.T) {
 }
 
 func TestAGrantThatOutlastsItsLeaseGivesNoHold(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
 		a, link := s.faulty(leasehold.WithTimeout(patience))
 		reply := link.HoldReply(sends("take"))
 		call := a.start(t.Context(), 0, 200*time.Millisecond)
@@ -175,7 +171,7 @@ func arrive(t *testing.T, late *faultlink.Rule) {
 }
 
 func TestALateAcquireBringsNoLockBack(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
 		a, link := s.faulty()
 		late, release := link.HoldRequest(sends("take")), link.HoldReply(sends("release"))
 		_ = a.fails(t.Context(), 0, longLease, leasehold.ErrUnavailable)
@@ -191,7 +187,7 @@ func TestALateAcquireBringsNoLockBack(t *testing.T) {
 }
 
 func TestALateRenewalShortensNothingAndBringsNoLockBack(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
 		const lease = 2 * shortLease
 		a, link := s.faulty(leasehold.WithLease(lease))
 		renewal := sends(fmt.Sprint("renew ", lease.Milliseconds()))
@@ -210,7 +206,7 @@ func TestALateRenewalShortensNothingAndBringsNoLockBack(t *testing.T) {
 }
 
 func TestALateReleaseFreesNoSuccessor(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
 		a, link := s.faulty()
 		_, h := a.hold(shortLease)
 		late := link.HoldRequest(sends("release"))
@@ -224,7 +220,7 @@ func TestALateReleaseFreesNoSuccessor(t *testing.T) {
 }
 
 func TestALateReentryLeavesTheDepthAlone(t *testing.T) {
-	contract(t, reentrantKinds, linkable, func(t *testing.T, s scene) {
+	contract(t, append([]lockKind{asMany}, reentrantKinds...), linkable, func(t *testing.T, s scene) {
 		a, link := s.faulty()
 		ctx, h := a.hold(longLease)
 		late, undo := link.HoldRequest(sends("depth")), link.HoldReply(sends("depth"))
@@ -252,24 +248,22 @@ func TestForceUnlockIsSentOnce(t *testing.T) {
 }
 
 func TestCallsReturnOnTimeInAnOutage(t *testing.T) {
-	contract(t, allKinds, oneServer, func(t *testing.T, s scene) {
-		inEachOutage(t, s, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
-			a, link := s.faulty()
-			outage(link)
-			atBest(t, 300*time.Millisecond, func() time.Duration {
-				ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
-				defer cancel()
-				began := time.Now()
-				_ = a.fails(ctx, leasehold.Forever, longLease, context.DeadlineExceeded)
-				return time.Since(began)
-			})
-			// The first attempt has the default timeout, however short the wait.
-			atBest(t, 2300*time.Millisecond, func() time.Duration {
-				began := time.Now()
-				assert.ErrorContains(t, a.fails(t.Context(), time.Millisecond, longLease, leasehold.ErrUnavailable), lockName)
-				assert.Greater(t, time.Since(began), 1700*time.Millisecond)
-				return time.Since(began)
-			})
+	inEachOutage(t, allKinds, oneServer, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
+		a, link := s.faulty()
+		outage(link)
+		atBest(t, 300*time.Millisecond, func() time.Duration {
+			ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+			defer cancel()
+			began := time.Now()
+			_ = a.fails(ctx, leasehold.Forever, longLease, context.DeadlineExceeded)
+			return time.Since(began)
+		})
+		// The first attempt has the default timeout, however short the wait.
+		atBest(t, 2300*time.Millisecond, func() time.Duration {
+			began := time.Now()
+			assert.ErrorContains(t, a.fails(t.Context(), time.Millisecond, longLease, leasehold.ErrUnavailable), lockName)
+			assert.Greater(t, time.Since(began), 1700*time.Millisecond)
+			return time.Since(began)
 		})
 	})
 }
@@ -299,65 +293,69 @@ func TestTheDeadlineCountsFromWhenTheRequestWasSent(t *testing.T) {
 }
 
 func TestAWaitThatRunsOutInAnOutageIsNotBusy(t *testing.T) {
+	inEachOutage(t, layoutKinds, linkable, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
+		const wait = 4 * time.Second
+		a, link := s.faulty()
+		s.rival().hold(longLease)
+		call := a.start(t.Context(), wait, longLease)
+		receive(t, call.waits)
+		outage(link)
+		assert.WithinRange(t, call.failed(leasehold.ErrUnavailable).ended, call.began.Add(wait), call.began.Add(wait+leeway))
+	})
+}
+
+func TestAWaitThatRunsOutAfterAnOutageIsBusy(t *testing.T) {
 	contract(t, layoutKinds, linkable, func(t *testing.T, s scene) {
-		inEachOutage(t, s, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
-			const wait = 4 * time.Second
-			a, link := s.faulty()
-			s.rival().hold(longLease)
-			call := a.start(t.Context(), wait, longLease)
-			receive(t, call.waits)
-			outage(link)
-			assert.WithinRange(t, call.failed(leasehold.ErrUnavailable).ended, call.began.Add(wait), call.began.Add(wait+leeway))
-		})
+		a, link := s.faulty()
+		s.rival().hold(longLease)
+		sever(link)
+		call := a.start(t.Context(), 5*time.Second, longLease)
+		receive(t, call.waits)
+		link.Resume()
+		call.failed(leasehold.ErrBusy)
 	})
 }
 
 func TestAWaiterRidesOutAnOutageLongerThanItsPlace(t *testing.T) {
-	contract(t, layoutKinds, linkable, func(t *testing.T, s scene) {
-		inEachOutage(t, s, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
-			a, link := s.faulty()
-			_, h := s.rival().hold(longLease)
-			waiter := a.queue()
-			outage(link)
-			time.Sleep(placeLease + 500*time.Millisecond)
-			link.Resume()
-			inTurn(t, h, waiter)
-		})
+	inEachOutage(t, layoutKinds, linkable, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
+		a, link := s.faulty()
+		_, h := s.rival().hold(longLease)
+		waiter := a.queue()
+		outage(link)
+		time.Sleep(placeLease + 500*time.Millisecond)
+		link.Resume()
+		inTurn(t, h, waiter)
 	})
 }
 
 func TestAHolderCutOffIsToldBeforeTheNextEnters(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
-		inEachOutage(t, s, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
-			a, link := s.faulty(withShortLease)
-			ctx, h := a.hold(leasehold.AutoRenew)
-			first := h.Until()
-			eventually(t, "the hold is renewed", func() bool { return h.Until().After(first) })
-			outage(link)
+	inEachOutage(t, allKindsAndMany, linkable, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
+		a, link := s.faulty(withShortLease)
+		ctx, h := a.hold(leasehold.AutoRenew)
+		first := h.Until()
+		eventually(t, "the hold is renewed", func() bool { return h.Until().After(first) })
+		outage(link)
 
-			next := s.rival().enter()
-			requireOnly(t, context.Cause(ctx), leasehold.ErrLost)
-			link.Resume()
-			requireOnly(t, a.Unlock(h), leasehold.ErrLost)
-			next.release()
-		})
+		next := s.rival().enter()
+		requireOnly(t, context.Cause(ctx), leasehold.ErrLost)
+		link.Resume()
+		requireOnly(t, a.Unlock(h), leasehold.ErrLost)
+		next.release()
 	})
 }
 
 func TestAHoldSurvivesRenewalsThatFailForHalfALease(t *testing.T) {
-	contract(t, layoutKinds, oneServer, func(t *testing.T, s scene) {
-		inEachOutage(t, s, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
-			const lease = 2 * time.Second
-			a, link := s.faulty(leasehold.WithLease(lease))
-			ctx, h := a.hold(leasehold.AutoRenew)
-			outage(link)
-			time.Sleep(lease / 2)
-			link.Cut()
-			link.Resume()
-			outlasts(t, ctx, h, 5*lease-lease/2)
-			s.rival().isBusy()
-			a.release(h)
-		})
+	inEachOutage(t, layoutKinds, oneServer, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
+		const lease = 2 * shortLease
+		a, link := s.faulty(leasehold.WithLease(lease))
+		ctx, h := a.hold(leasehold.AutoRenew)
+		outage(link)
+		time.Sleep(lease / 2)
+		link.Cut()
+		link.Resume()
+		outlasts(t, ctx, h, 5*lease-lease/2)
+		s.rival().isBusy()
+		a.release(h)
 	})
 }
 
@@ -398,7 +396,7 @@ func TestAReleaseThatTheWaiterCannotHearStillLetsItIn(t *testing.T) {
 }
 
 func TestAWaiterIsNotKeptOutByItsOwnUnansweredGrant(t *testing.T) {
-	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
 		const timeout = time.Second
 		a, link := s.faulty(leasehold.WithTimeout(timeout))
 		reply := link.HoldReply(sends("take"))

@@ -201,8 +201,8 @@ func newEnv(t *testing.T, tp topology) *env {
 }
 
 // privateEnv has a real server of its own, for a test to restart, fill or reconfigure.
-func privateEnv(t *testing.T, args ...string) (*env, *testredis.Server) {
-	s := testredis.New(t, args...)
+func privateEnv(t *testing.T) (*env, *testredis.Server) {
+	s := testredis.New(t)
 	return newEnv(t, topology{name: "private", start: func(*testing.T) []string { return []string{s.Addr()} }}), s
 }
 

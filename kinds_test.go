@@ -72,12 +72,14 @@ const (
 	asReader lockKind = "reader"
 	asPermit lockKind = "semaphore" // of one
 	asMulti  lockKind = "multi"     // of the name, and of one that sorts after it
+	asMany   lockKind = "many"      // enough names for the shortcuts that large batches take
 )
 
 var (
-	allKinds       = []lockKind{asMutex, asWriter, asReader, asPermit, asMulti}
-	exclusiveKinds = []lockKind{asMutex, asWriter, asPermit, asMulti}
-	reentrantKinds = []lockKind{asMutex, asWriter, asReader, asMulti}
+	allKinds        = []lockKind{asMutex, asWriter, asReader, asPermit, asMulti}
+	exclusiveKinds  = []lockKind{asMutex, asWriter, asPermit, asMulti}
+	reentrantKinds  = []lockKind{asMutex, asWriter, asReader, asMulti}
+	allKindsAndMany = append([]lockKind{asMany}, allKinds...)
 	// layoutKinds has a kind for each way in which Redis keeps holders.
 	layoutKinds = []lockKind{asMutex, asReader}
 )
@@ -92,15 +94,20 @@ func (k lockKind) of(c *leasehold.Client, name string, opts ...leasehold.LockOpt
 		return readSide{c.RWMutex(name, opts...)}, keys
 	case asPermit:
 		return permits{c.Semaphore(name, 1, opts...), 1}, keys
-	case asMulti:
-		return c.MultiMutex([]string{name, name + "+"}, opts...), append(keys, c.Mutex(name+"+").Key())
+	case asMulti, asMany:
+		names := []string{name}
+		for len(names) < map[lockKind]int{asMulti: 2, asMany: 20}[k] {
+			name += "+"
+			names, keys = append(names, name), append(keys, c.Mutex(name).Key())
+		}
+		return c.MultiMutex(names, opts...), keys
 	default:
 		return c.Mutex(name, opts...), keys
 	}
 }
 
 func (k lockKind) offeredOn(tp topology) bool {
-	return tp.queued() || k == asMutex || k == asMulti || tp.redisson && k != asPermit
+	return tp.queued() || k == asMutex || k == asMulti || k == asMany || tp.redisson && k != asPermit
 }
 
 // A scene is one kind of lock on one topology.
@@ -113,10 +120,14 @@ type scene struct {
 // with all other tests.
 func contract(t *testing.T, kinds []lockKind, topologies []topology, test func(t *testing.T, s scene)) {
 	t.Parallel()
+	runScenes(t, "", kinds, topologies, test)
+}
+
+func runScenes(t *testing.T, suffix string, kinds []lockKind, topologies []topology, test func(t *testing.T, s scene)) {
 	for _, tp := range topologies {
 		for _, k := range kinds {
 			if k.offeredOn(tp) {
-				t.Run(tp.name+"/"+string(k), func(t *testing.T) {
+				t.Run(tp.name+"/"+string(k)+suffix, func(t *testing.T) {
 					t.Parallel()
 					test(t, scene{newEnv(t, tp), k})
 				})
@@ -361,14 +372,20 @@ func (l subject) surplus() time.Duration {
 	return 0
 }
 
-// owners returns the fields of the lock's first hash, with their depths.
+// owners returns the fields of the lock's first hash, with their depths, as a
+// majority of the servers has them.
 func (l subject) owners() map[string]string {
 	l.e.t.Helper()
-	all := map[string]string{}
+	all, votes := map[string]string{}, map[[2]string]int{}
 	for _, rdb := range l.e.rdbs {
 		fields, err := rdb.HGetAll(l.e.t.Context(), l.keys[0]).Result()
 		require.NoError(l.e.t, err)
-		maps.Copy(all, fields)
+		for owner, depth := range fields {
+			field := [2]string{owner, depth}
+			if votes[field]++; votes[field] > len(l.e.rdbs)/2 {
+				all[owner] = depth
+			}
+		}
 	}
 	if l.e.redisson {
 		delete(all, "mode")
@@ -376,15 +393,10 @@ func (l subject) owners() map[string]string {
 	return all
 }
 
-// hasDepths checks the depth of each owner. A quorum answers before its last server has.
+// hasDepths checks the depth of each owner.
 func (l subject) hasDepths(want ...string) {
 	l.e.t.Helper()
-	depths := func() []string { return slices.Sorted(maps.Values(l.owners())) }
-	if l.e.quorum {
-		eventually(l.e.t, "the servers agree", func() bool { return slices.Equal(want, depths()) })
-		return
-	}
-	require.Equal(l.e.t, want, depths())
+	require.Equal(l.e.t, want, slices.Sorted(maps.Values(l.owners())))
 }
 
 // vanish deletes the lock's last hash behind its holder's back.

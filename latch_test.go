@@ -110,31 +110,37 @@ func TestALatchThatIsNotSetHasNotOpened(t *testing.T) {
 	})
 }
 
-func TestAWaiterThatWasAwayLearnsWhatBecameOfItsLatch(t *testing.T) {
+// whileAway returns the result of a Wait that is cut off from Redis during meanwhile.
+func (l testLatch) whileAway(meanwhile func()) error {
+	c, link := l.e.linked()
+	result := l.e.latch(c).waiting(l.t.Context())
+	sever(link)
+	meanwhile()
+	link.Resume()
+	return receive(l.t, result)
+}
+
+func TestAWaiterLearnsThatItsLatchOpenedThoughItIsSetAgain(t *testing.T) {
 	onEach(t, oneServer, func(t *testing.T, e *env) {
 		l := e.latch(e.client())
-		away := func(meanwhile func()) error {
-			eventually(t, "nobody listens", func() bool { return e.rdb.PubSubNumSub(t.Context(), l.Key()).Val()[l.Key()] == 0 })
-			c, link := e.linked()
-			defer c.Close()
-			result := e.latch(c).waiting(t.Context())
-			sever(link)
-			meanwhile()
-			link.Resume()
-			return receive(t, result)
-		}
 		l.sets(1, time.Minute, true)
-		require.NoError(t, away(func() {
+		require.NoError(t, l.whileAway(func() {
 			l.countDown()
 			l.sets(1, time.Minute, true)
-		}), "it opened, and was set again")
+		}))
+	})
+}
 
-		requireOnly(t, away(func() {
-			e.command("del", l.Key())
+func TestAWaiterLearnsThatItsLatchExpiredThoughAnotherOpened(t *testing.T) {
+	onEach(t, oneServer, func(t *testing.T, e *env) {
+		l := e.latch(e.client())
+		l.sets(1, time.Minute, true)
+		requireOnly(t, l.whileAway(func() {
+			e.command("pexpire", l.Key(), 0)
 			l.sets(1, shortLease, true)
 			l.countDown()
+			assert.Greater(t, e.rdb.PTTL(t.Context(), l.Key()).Val(), shortLease, "an open latch lingers")
 		}), leasehold.ErrNotSet)
-		assert.Greater(t, e.rdb.PTTL(t.Context(), l.Key()).Val(), shortLease, "an open latch lingers")
 	})
 }
 

@@ -16,7 +16,7 @@ import (
 )
 
 func TestAHoldExcludesOthersUntilUnlock(t *testing.T) {
-	contract(t, allKinds, allTopologies, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, allTopologies, func(t *testing.T, s scene) {
 		c := s.client()
 		a, b := s.lock(c), s.rival()
 		ctx, h, err := a.Lock(t.Context())

@@ -118,7 +118,7 @@ func (p *childProcess) kill() {
 }
 
 func TestAKilledHoldersLockFreesItself(t *testing.T) {
-	contract(t, allKinds, oneServer, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, oneServer, func(t *testing.T, s scene) {
 		holder := s.spawn(childJob{}).says("holds")
 		next := s.rival().queue()
 		time.Sleep(shortLease * 4 / 3)

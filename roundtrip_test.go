@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -87,6 +88,27 @@ func TestNoWaitIsOneAttempt(t *testing.T) {
 		_ = s.lock(c).fails(t.Context(), -time.Second, longLease, leasehold.ErrBusy)
 		assert.EqualValues(t, 2, takes.Load())
 		assert.Zero(t, releases.Load())
+	})
+}
+
+func TestAHandOffTellsOnlyTheNextWaiter(t *testing.T) {
+	contract(t, exclusiveKinds, oneServer, func(t *testing.T, s scene) {
+		_, h := s.rival().hold(longLease)
+		next := s.rival().queue()
+		s.rival().queue()
+		s.rival().queue()
+		tap := s.rdb.PSubscribe(t.Context(), s.prefix+"*")
+		defer tap.Close()
+		_, err := tap.Receive(t.Context())
+		require.NoError(t, err)
+
+		require.NoError(t, h.Unlock())
+		next.granted()
+		s.command("publish", s.prefix+"end", "")
+		messages := tap.Channel()
+		owner, _, _ := strings.Cut(receive(t, messages).Payload, " ")
+		assert.Contains(t, s.rival().owners(), owner)
+		assert.Equal(t, s.prefix+"end", receive(t, messages).Channel)
 	})
 }
 

@@ -170,7 +170,8 @@ func TestAHundredThousandNamesLeaveNothingForGood(t *testing.T) {
 	inParallel(t, 256, n, func(i int) error {
 		return c.Mutex(strconv.Itoa(i), leasehold.Fenced()).Do(t.Context(), 0, leasehold.AutoRenew, func(context.Context) error { return nil })
 	})
-	assert.Less(t, heap()-before, int64(20*n), "bytes kept, with the buffers of the connections")
+	// Half of this is the buffers of the connections. Timers hold more until they fire.
+	eventually(t, "under 20 bytes a name are kept", func() bool { return heap()-before < 20*n })
 
 	keyspace := regexp.MustCompile(`keys=(\d+),expires=(\d+)`).FindStringSubmatch(e.rdb.Info(t.Context(), "keyspace").Val())
 	require.NotNil(t, keyspace)

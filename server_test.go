@@ -63,13 +63,12 @@ func TestScriptFlushGoesUnnoticed(t *testing.T) {
 
 func TestHoldersRenewAndReleaseWhenMemoryIsFull(t *testing.T) {
 	onOwnServer(t, allKinds, func(t *testing.T, s scene, _ *testredis.Server) {
-		c := s.client(withShortLease)
-		a := s.lock(c)
+		a := s.lock(s.client(withShortLease))
 		ctx, h := a.hold(leasehold.AutoRenew)
 		held := s.storedKeys()
 		s.command("config", "set", "maxmemory", "1")
 
-		err := s.named(c, "another").fails(t.Context(), 0, longLease, leasehold.ErrUnavailable)
+		err := s.named(s.client(), "another").fails(t.Context(), 0, longLease, leasehold.ErrUnavailable)
 		assert.ErrorContains(t, err, "OOM")
 		assert.ElementsMatch(t, held, s.storedKeys())
 		outlasts(t, ctx, h, shortLease)

@@ -241,7 +241,7 @@ func TestMaxHoldStopsRenewal(t *testing.T) {
 }
 
 func TestMinHoldOutlastsAnEarlyUnlock(t *testing.T) {
-	contract(t, allKinds, allTopologies, func(t *testing.T, s scene) {
+	contract(t, allKindsAndMany, allTopologies, func(t *testing.T, s scene) {
 		a, b, began := s.lock(s.client(), leasehold.MinHold(shortLease)), s.rival(), time.Now()
 		ctx, h := a.hold(leasehold.AutoRenew)
 		a.release(h)
