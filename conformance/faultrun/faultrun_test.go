@@ -177,5 +177,5 @@ func (a *totals) print(took time.Duration) {
 	}
 	_ = table.Flush()
 	fmt.Printf("Seed %d, %v. An operation is a grant or a release in the checked history.\n"+
-		"Recovery lasts from mending a fault until the servers have settled and each client has had each quick name.\n", *seed, took.Round(time.Second))
+		"Recovery lasts from mending a fault until the servers have settled and all clients and names make progress.\n", *seed, took.Round(time.Second))
 }

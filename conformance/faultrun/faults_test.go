@@ -144,6 +144,15 @@ func (r *run) replicaFaults(d partitioned) []fault {
 		r.stalledReplica(d),
 		{"kill a primary", failOver(r.killServers)},
 		{"freeze a primary", failOver(r.freezeServers)},
+		{"kill a primary while a client is frozen", func() {
+			s, seats := r.shard(d), some(r, len(r.seats), r.seats)
+			r.signal(seats[0], syscall.SIGSTOP)
+			restart := r.killServers(s.Primary)
+			d.AwaitPromotion(s)
+			r.progress(seats[1:]...)
+			restart()
+			r.signal(seats[0], syscall.SIGCONT)
+		}},
 		{"kill or freeze a replica", func() { r.endure(pick(r.rng, r.killServers, r.freezeServers)(r.shard(d).Replica)) }},
 		{"cut off a primary with one client", func() {
 			s := r.shard(d)
@@ -163,9 +172,13 @@ func (r *run) replicaFaults(d partitioned) []fault {
 
 func (r *run) sentinelFaults(w *rig.Watched) []fault {
 	return append(r.replicaFaults(w),
-		fault{"fail over by command", func() {
-			w.Promote(w.Shard(""))
-			r.progress(r.seats...)
+		fault{"fail over by command, as a client restarts", func() {
+			s, restarted := w.Shard(""), pick(r.rng, r.seats...)
+			r.kill(restarted)
+			w.Depose(s)
+			r.start(restarted)
+			w.AwaitAgreement(s.Replica)
+			r.linger(outage)
 		}},
 		fault{"kill or freeze a sentinel", func() {
 			mend := pick(r.rng, r.killServers, r.freezeServers)(pick(r.rng, w.Sentinels...))

@@ -10,6 +10,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -158,7 +159,9 @@ func (r *run) reap(s *seat) error {
 	return err
 }
 
-// progress returns once each of seats has been granted each quick name anew.
+// progress returns once each of seats has been granted each quick name anew. A
+// quorum has no queue and promises nobody a turn, so there it takes each seat
+// to have had some name, and each name to have gone to some seat.
 func (r *run) progress(seats ...*seat) {
 	r.t.Helper()
 	since := now()
@@ -168,7 +171,12 @@ func (r *run) progress(seats ...*seat) {
 		var stuck []string
 		for _, s := range seats {
 			for _, t := range r.names {
-				if s.granted[t.name] < since {
+				served := s.granted[t.name] > since
+				if s.job.Access.Topology == rig.Quorum {
+					served = slices.ContainsFunc(r.names, func(other target) bool { return s.granted[other.name] > since }) &&
+						slices.ContainsFunc(seats, func(other *seat) bool { return other.granted[t.name] > since })
+				}
+				if !served {
 					stuck = append(stuck, s.name+" without "+t.name)
 				}
 			}

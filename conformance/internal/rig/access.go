@@ -7,6 +7,7 @@ import (
 	"net"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/require"
@@ -105,10 +106,11 @@ func (a Access) Client(tb testing.TB, opts ...leasehold.Option) *leasehold.Clien
 	return Own(tb, a.Redis(), opts...)
 }
 
-// Own is Open for a test, which closes the Client and rdbs when it ends.
+// Own is Open for a test, which closes the Client and rdbs when it ends. Unless
+// opts say otherwise, its timeout is one that a busy machine can meet.
 func Own(tb testing.TB, rdbs []redis.UniversalClient, opts ...leasehold.Option) *leasehold.Client {
 	tb.Helper()
-	c, err := Open(rdbs, opts...)
+	c, err := Open(rdbs, append([]leasehold.Option{leasehold.WithTimeout(5 * time.Second)}, opts...)...)
 	require.NoError(tb, err)
 	tb.Cleanup(func() {
 		_ = c.Close()

@@ -23,7 +23,7 @@ type Sharded struct {
 // NewSharded starts a Sharded.
 func NewSharded(tb testing.TB) *Sharded {
 	tb.Helper()
-	return &Sharded{testredis.NewCluster(tb, 3, true), tb}
+	return &Sharded{testredis.NewCluster(tb, 3, true, "--cluster-replica-no-failover", "yes"), tb}
 }
 
 // Access implements Replicated.
@@ -69,11 +69,15 @@ func (c *Sharded) Stall(s Shard) func() {
 // Promote implements Replicated, with CLUSTER FAILOVER TAKEOVER.
 func (c *Sharded) Promote(s Shard) {
 	Do(c.tb, s.Replica, "cluster", "failover", "takeover")
-	c.AwaitPromotion(s)
+	require.NoError(c.tb, c.AwaitPrimary(s.Replica))
 }
 
 // AwaitPromotion implements Replicated.
-func (c *Sharded) AwaitPromotion(s Shard) { require.NoError(c.tb, c.AwaitPrimary(s.Replica)) }
+func (c *Sharded) AwaitPromotion(s Shard) {
+	Do(c.tb, s.Replica, "config", "set", "cluster-replica-no-failover", "no")
+	require.NoError(c.tb, c.AwaitPrimary(s.Replica))
+	Do(c.tb, s.Replica, "config", "set", "cluster-replica-no-failover", "yes")
+}
 
 // Settle implements Replicated.
 func (c *Sharded) Settle() {
@@ -103,9 +107,10 @@ func view(node *testredis.Server) (string, error) {
 	}
 	text, err := Admin(node).ClusterNodes(ctx).Result()
 	var lines []string
-	for line := range strings.Lines(strings.ReplaceAll(text, "myself,", "")) {
+	for line := range strings.Lines(strings.NewReplacer("myself,", "", ",nofailover", "").Replace(text)) {
 		fields := strings.Fields(line)
-		lines = append(lines, fmt.Sprintln(fields[1:4], fields[7:]))
+		addr, _, _ := strings.Cut(fields[1], "@")
+		lines = append(lines, fmt.Sprintln(addr, fields[2:4], fields[7:]))
 	}
 	slices.Sort(lines)
 	return strings.Join(lines, ""), err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/require"
@@ -82,7 +83,9 @@ type Watched struct {
 // NewWatched starts a Watched.
 func NewWatched(tb testing.TB) *Watched {
 	tb.Helper()
-	return &Watched{testredis.NewSentinel(tb), tb}
+	w := &Watched{testredis.NewSentinel(tb), tb}
+	w.tune(time.Hour, time.Hour)
+	return w
 }
 
 // Access implements Replicated.
@@ -102,21 +105,45 @@ func (w *Watched) Shard(string) (s Shard) {
 	return s
 }
 
-// Stall implements Replicated. Sentinels end the stall if it lasts many seconds.
+// Stall implements Replicated.
 func (w *Watched) Stall(s Shard) func() { return relayAndSilence(w.tb, s) }
 
 // Promote implements Replicated, with SENTINEL FAILOVER.
 func (w *Watched) Promote(s Shard) {
+	w.Depose(s)
+	w.AwaitAgreement(s.Replica)
+}
+
+// Depose starts a failover, and returns as soon as the replica is a primary.
+// The sentinels name the old one for about a second more.
+func (w *Watched) Depose(s Shard) {
 	Await(w.tb, "a failover to start", func() error {
 		return Admin(w.Sentinels[0]).Do(context.Background(), "sentinel", "failover", testredis.MasterName).Err()
 	})
-	w.AwaitPromotion(s)
+	Await(w.tb, "the replica to be a primary", func() error {
+		role := Info(s.Replica, "replication", "role")
+		return Want(role == "master", role)
+	})
 }
 
-// AwaitPromotion implements Replicated. It waits for every sentinel, since one
-// that lags would send clients to the old primary after that has restarted empty.
+// AwaitPromotion implements Replicated.
 func (w *Watched) AwaitPromotion(s Shard) {
-	Await(w.tb, "the sentinels to promote the replica", func() error { return w.agree(s.Replica) })
+	w.tune(testredis.SentinelDownAfter, testredis.SentinelFailoverTimeout)
+	w.AwaitAgreement(s.Replica)
+	w.tune(time.Hour, time.Hour)
+}
+
+// AwaitAgreement returns once every sentinel names primary. One that lagged
+// would send clients to the old primary after that has restarted empty.
+func (w *Watched) AwaitAgreement(primary *testredis.Server) {
+	Await(w.tb, "the sentinels to name "+primary.Addr(), func() error { return w.agree(primary) })
+}
+
+func (w *Watched) tune(downAfter, failoverTimeout time.Duration) {
+	for _, s := range w.Sentinels {
+		Do(w.tb, s, "sentinel", "set", testredis.MasterName,
+			"down-after-milliseconds", downAfter.Milliseconds(), "failover-timeout", failoverTimeout.Milliseconds())
+	}
 }
 
 // Isolate has the sentinels take the primary for dead while its clients still

@@ -40,7 +40,9 @@ type Replicated interface {
 	Stall(s Shard) (resume func())
 	// Promote makes the replica the primary, however far behind it is.
 	Promote(s Shard)
-	// AwaitPromotion returns once the replica has taken over from a primary that is down.
+	// AwaitPromotion lets the deployment fail over by itself from a primary that
+	// is down, and returns once it has. It does so at no other time, so that a
+	// busy machine causes no failover.
 	AwaitPromotion(s Shard)
 	// Settle returns once all agree on the roles, and every replica acknowledges writes.
 	Settle()
