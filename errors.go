@@ -69,7 +69,11 @@ func invalid(format string, args ...any) error {
 // ended returns the error of a context that has ended, with its cause.
 func ended(ctx context.Context) error {
 	err, cause := ctx.Err(), context.Cause(ctx)
-	if errors.Is(cause, err) {
+	switch {
+	case errors.Is(cause, ErrBusy), errors.Is(cause, ErrUnavailable), errors.Is(cause, ErrInvalid):
+		// Another call's outcome, as an errgroup passes it on, is not this one's.
+		return fmt.Errorf("%w: %s", err, cause.Error())
+	case errors.Is(cause, err):
 		return cause
 	}
 	return fmt.Errorf("%w: %w", err, cause)
