@@ -5,6 +5,7 @@ package main
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -109,6 +110,9 @@ func TestRenewalGoesOnWhileASignalledCommandWindsDown(t *testing.T) {
 func TestChildrenOfASignalledCommandEndBeforeTheRelease(t *testing.T) {
 	for to, sign := range map[string]int{"process": 1, "group": -1} {
 		t.Run(to, func(t *testing.T) {
+			if to == "group" && runtime.GOOS != "linux" {
+				t.Skip("only Linux can trace a child whose parent has ended")
+			}
 			s := newSite(t)
 			p := s.script("trap 'exit 3' TERM; listen child & wait")
 			child := p.pidOf("child")

@@ -9,7 +9,7 @@ import (
 )
 
 // executable still works after an upgrade has replaced the file during the wait.
-func executable() (string, error) { return "/proc/self/exe", nil } //nolint:unparam // it can fail on other systems
+func executable() (string, error) { return "/proc/self/exe", nil }
 
 // adoptOrphans keeps descendants traceable when their parents end.
 func adoptOrphans() {
