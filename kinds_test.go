@@ -341,17 +341,20 @@ func atBest(t *testing.T, limit time.Duration, try func() time.Duration) {
 	require.FailNow(t, "too slow every time", "the limit is %v, and it took %v", limit, took)
 }
 
-// ttl returns the time that Redis gives the lock: on a quorum the most, and of
-// several names the least.
+// ttl returns the time that Redis gives the lock: on a quorum what a majority
+// gives, and of several names the least.
 func (l subject) ttl() time.Duration {
 	l.e.t.Helper()
 	ttls := make([]time.Duration, len(l.keys))
 	for i, key := range l.keys {
+		var each []time.Duration
 		for _, rdb := range l.e.rdbs {
 			ttl, err := rdb.PTTL(l.e.t.Context(), key).Result()
 			require.NoError(l.e.t, err)
-			ttls[i] = max(ttls[i], ttl)
+			each = append(each, max(ttl, 0))
 		}
+		slices.Sort(each)
+		ttls[i] = each[len(each)/2]
 	}
 	return slices.Min(ttls)
 }

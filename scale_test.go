@@ -27,6 +27,13 @@ import (
 // few is more goroutines or connections than a Client needs, under any load.
 const few = 16
 
+// runsFewGoroutines counts the library's goroutines beyond its callers' own. Each
+// timer that is firing is one for a moment, so it counts until none is.
+func runsFewGoroutines(t *testing.T, callers int) {
+	t.Helper()
+	eventually(t, "the library runs few goroutines", func() bool { return len(libraryGoroutines()) < callers+few })
+}
+
 // inParallel calls f for each of 0 to n-1 from so many goroutines, until the test has failed.
 func inParallel(t *testing.T, goroutines, n int, f func(i int) error) {
 	t.Helper()
@@ -80,7 +87,7 @@ func TestThousandsOfRoundsLeaveNothing(t *testing.T) {
 		time.Sleep(1100 * time.Millisecond) // longer than between two checks, check-ins or pings
 		return link.Stats().Requests == before
 	})
-	assert.Less(t, len(libraryGoroutines()), few)
+	runsFewGoroutines(t, 0)
 	require.NoError(t, c.Close())
 	assert.Empty(t, leakedGoroutines())
 }
@@ -90,7 +97,6 @@ func TestOneOverwrittenKeyAmongTenThousandHoldsIsTheOnlyLoss(t *testing.T) {
 	const lease = 6 * time.Second
 	e, _ := privateEnv(t)
 	c, link := e.linked(leasehold.WithLease(lease))
-	before := runtime.NumGoroutine()
 	holds := make([]*leasehold.Hold, n)
 	inParallel(t, 64, n, func(i int) (err error) {
 		_, holds[i], err = c.Mutex(strconv.Itoa(i)).Lock(t.Context())
@@ -107,7 +113,7 @@ func TestOneOverwrittenKeyAmongTenThousandHoldsIsTheOnlyLoss(t *testing.T) {
 		}
 	}
 	assert.Less(t, link.Stats().Open, int64(few))
-	assert.Less(t, runtime.NumGoroutine()-before, 8*few, "with the link's own")
+	runsFewGoroutines(t, 0)
 	requireOnly(t, holds[victim].Unlock(), leasehold.ErrLost)
 	holds = slices.Delete(holds, victim, victim+1)
 	inParallel(t, 64, len(holds), func(i int) error { return holds[i].Unlock() })
@@ -140,8 +146,8 @@ func TestTwoThousandWaitersShareAPoolOfTen(t *testing.T) {
 	seconds := time.Since(began).Seconds()
 	assert.Less(t, float64(checkIns.Load())/seconds, 3.0*n)
 	assert.Less(t, float64(link.Stats().RoundTrips-before.RoundTrips)/seconds, n/4.0)
-	assert.Less(t, len(libraryGoroutines()), n+few)
 	assert.Less(t, link.Stats().Open, int64(few))
+	runsFewGoroutines(t, n)
 
 	inParallel(t, n+names, n+names, func(i int) error {
 		if i >= n {

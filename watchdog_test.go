@@ -192,9 +192,7 @@ func TestAVanishedLockIsNeverRecreated(t *testing.T) {
 			requireOnly(t, notice(ctx, h), leasehold.ErrLost)
 			requireOnly(t, h.Err(), leasehold.ErrLost)
 			receive(t, ctx.Done())
-			if !s.quorum { // where the grant may reach the last server after the deletion
-				assert.Zero(t, a.ttl(), name)
-			}
+			assert.Zero(t, a.ttl(), name)
 		}
 		assert.Regexp(t, "unlock failed.*unlock.*lost", s.logs.String())
 	})
