@@ -50,6 +50,7 @@ type report struct {
 	Token         int64         `json:",omitempty"`
 	Start, End    time.Duration `json:",omitempty"`
 	Outcome, Flaw string        `json:",omitempty"` // to count; to fail the run
+	Error         string        `json:",omitempty"`
 }
 
 // now reads the monotonic clock that all processes share.
@@ -128,7 +129,7 @@ func tell(r report) {
 func failed(call string, err error, allowed ...error) {
 	for _, kind := range append(allowed, leasehold.ErrUnavailable, context.DeadlineExceeded, context.Canceled) {
 		if errors.Is(err, kind) {
-			tell(report{Outcome: call + ": " + kind.Error()})
+			tell(report{Outcome: call + ": " + kind.Error(), Error: err.Error()})
 			return
 		}
 	}

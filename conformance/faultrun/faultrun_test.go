@@ -36,12 +36,13 @@ func TestMain(m *testing.M) {
 	os.Exit(rig.Main(m, "5"))
 }
 
-// pause leaves the short run's cores to the race detector and the other tests.
-func pause() time.Duration {
+// pace returns the clients' pause between calls, and the rest between faults.
+// The short run leaves the cores to the race detector and the other tests.
+func pace() (pause, rest time.Duration) {
 	if *soak > 0 {
-		return 5 * time.Millisecond
+		return 3 * time.Millisecond, 4 * time.Second
 	}
-	return 80 * time.Millisecond
+	return 80 * time.Millisecond, time.Second
 }
 
 func TestFaultRun(t *testing.T) {
@@ -52,17 +53,17 @@ func TestFaultRun(t *testing.T) {
 	for topology, start := range map[rig.Topology]func(*testing.T) (*run, []fault){
 		rig.Sentinel: func(t *testing.T) (*run, []fault) {
 			w := rig.NewWatched(t)
-			r := newRun(t, job{Access: w.Access(), Pause: pause()}, w.Servers(), w.Settle)
+			r := newRun(t, job{Access: w.Access()}, w.Servers(), w.Settle)
 			return r, r.sentinelFaults(w)
 		},
 		rig.Cluster: func(t *testing.T) (*run, []fault) {
 			c := rig.NewSharded(t)
-			r := newRun(t, job{Access: c.Access(), Pause: pause()}, c.Servers(), c.Settle)
+			r := newRun(t, job{Access: c.Access()}, c.Servers(), c.Settle)
 			return r, r.clusterFaults(c)
 		},
 		rig.Quorum: func(t *testing.T) (*run, []fault) {
 			servers := rig.Independent(t, 5)
-			r := newRun(t, job{Access: rig.Direct(servers...), Pause: pause()}, servers, func() {})
+			r := newRun(t, job{Access: rig.Direct(servers...)}, servers, func() {})
 			return r, r.quorumFaults()
 		},
 	} {
@@ -101,7 +102,7 @@ func TestStalledReplicaIsCaughtWithoutAcknowledgement(t *testing.T) {
 		t.Run(string(topology), func(t *testing.T) {
 			t.Parallel()
 			d := start(t)
-			r := newRun(t, job{Access: d.Access(), Pause: pause(), NoReplicas: true}, d.Servers(), d.Settle)
+			r := newRun(t, job{Access: d.Access(), NoReplicas: true}, d.Servers(), d.Settle)
 			// One promotion nearly always does it.
 			for range 10 {
 				r.inflict(r.stalledReplica(d))

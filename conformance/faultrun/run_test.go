@@ -21,6 +21,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/conformance/internal/history"
 	"github.com/leasehold/leasehold/conformance/internal/rig"
 	"github.com/leasehold/leasehold/internal/faultlink"
@@ -42,7 +43,7 @@ type run struct {
 	// several names once.
 	operations atomic.Int64
 
-	mu       sync.Mutex // guards the rest, and each seat's granted
+	mu       sync.Mutex // guards the rest, and each seat's granted and outage
 	holds    []history.Hold
 	outcomes map[string]int
 	flaws    []string
@@ -55,6 +56,7 @@ type seat struct {
 	job     job
 	links   map[*testredis.Server]*faultlink.Link
 	granted map[string]time.Duration // by name, when last
+	outage  string                   // the latest
 	lives   int
 
 	cmd    *exec.Cmd // nil between processes
@@ -69,6 +71,7 @@ func newRun(t *testing.T, j job, servers []*testredis.Server, settle func()) *ru
 		servers: servers, names: targets(j.Access.Topology, "quick"), settle: settle,
 		faults: map[string]int{}, outcomes: map[string]int{},
 	}
+	j.Pause, _ = pace()
 	for i, name := range []string{"a", "b", "c"} {
 		s := &seat{name: name, job: j, granted: map[string]time.Duration{}}
 		if i > 0 {
@@ -119,6 +122,9 @@ func (r *run) listen(s *seat, process string, stdout io.Reader) {
 			r.flaws = append(r.flaws, fmt.Sprintf("%s at %v: %s", process, now()-r.began, in.Flaw))
 		case in.Outcome != "":
 			r.outcomes[in.Outcome]++
+			if strings.HasSuffix(in.Outcome, leasehold.ErrUnavailable.Error()) {
+				s.outage = in.Error
+			}
 		case known:
 			for i := range in.Names {
 				r.holds[place+i].End = in.End - r.began
@@ -170,6 +176,7 @@ func (r *run) progress(seats ...*seat) {
 		defer r.mu.Unlock()
 		var stuck []string
 		for _, s := range seats {
+			var lacks []string
 			for _, t := range r.names {
 				served := s.granted[t.name] > since
 				if s.job.Access.Topology == rig.Quorum {
@@ -177,11 +184,14 @@ func (r *run) progress(seats ...*seat) {
 						slices.ContainsFunc(seats, func(other *seat) bool { return other.granted[t.name] > since })
 				}
 				if !served {
-					stuck = append(stuck, s.name+" without "+t.name)
+					lacks = append(lacks, t.name)
 				}
 			}
+			if len(lacks) > 0 {
+				stuck = append(stuck, fmt.Sprintf("%s, whose last outage was %q, without %v", s.name, s.outage, lacks))
+			}
 		}
-		return rig.Want(len(stuck) == 0, strings.Join(stuck, ", "))
+		return rig.Want(len(stuck) == 0, strings.Join(stuck, "\n"))
 	})
 }
 
@@ -194,7 +204,8 @@ func (r *run) inflict(f fault) {
 	r.settle()
 	r.progress(r.seats...)
 	r.slowest = max(r.slowest, now()-mended)
-	r.linger(time.Second)
+	_, rest := pace()
+	r.linger(rest)
 }
 
 // linger lets the present state last between half of d and d.

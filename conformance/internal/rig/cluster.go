@@ -120,7 +120,7 @@ func view(node *testredis.Server) (string, error) {
 func (c *Sharded) AwaitOwner(slot int, owner *testredis.Server) {
 	Await(c.tb, "a slot's move to be known", func() (err error) {
 		for _, node := range c.Nodes() {
-			ranges := Admin(node).ClusterSlots(context.Background()).Val()
+			ranges := Admin(node).ClusterSlots(context.Background()).Val() //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
 			err = errors.Join(err, Want(slices.ContainsFunc(ranges, func(r redis.ClusterSlot) bool {
 				return r.Start <= slot && slot <= r.End && r.Nodes[0].Addr == owner.Addr()
 			}), ranges))

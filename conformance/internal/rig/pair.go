@@ -154,8 +154,11 @@ func (w *Watched) Isolate(s Shard) (rejoin func()) {
 }
 
 // Settle implements Replicated. It demotes an old primary itself, which the
-// sentinels would take ten seconds to do.
+// sentinels would take ten seconds to do. It also waits until each has seen the
+// demotion: one that has not would undo the next promotion.
 func (w *Watched) Settle() {
+	w.lookEvery(200 * time.Millisecond)
+	defer w.lookEvery(10 * time.Second)
 	var s Shard
 	Await(w.tb, "the sentinels to settle", func() error {
 		s = w.Shard("")
@@ -167,10 +170,18 @@ func (w *Watched) Settle() {
 		}
 		return w.each(func(sentinel *redis.SentinelClient) error {
 			replicas, err := sentinel.Replicas(context.Background(), testredis.MasterName).Result()
-			return errors.Join(err, Want(len(replicas) == 1 && replicas[0]["flags"] == "slave", replicas))
+			return errors.Join(err, Want(len(replicas) == 1 && replicas[0]["flags"] == "slave" && replicas[0]["role-reported"] == "slave", replicas))
 		})
 	})
 	require.NoError(w.tb, s.Primary.AwaitReplica())
+}
+
+// lookEvery sets how often the sentinels ask for INFO. Those of Redis 6.2
+// refuse, and keep to their ten seconds.
+func (w *Watched) lookEvery(period time.Duration) {
+	for _, s := range w.Sentinels {
+		_ = Admin(s).Do(context.Background(), "sentinel", "debug", "info-period", period.Milliseconds()).Err()
+	}
 }
 
 // agree checks that every sentinel calls primary that, with no failover under way.
