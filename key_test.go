@@ -189,7 +189,8 @@ func TestValueKeyOfCycles(t *testing.T) {
 		nodes[0].next, nodes[1].next, nodes[2].next = nodes[1], nodes[2], nodes[backTo]
 		return nodes[0]
 	}
-	require.Equal(t, valueKeyOf(t, chain(0)), valueKeyOf(t, chain(0)))
+	ring, twin := chain(0), chain(0)
+	require.Equal(t, valueKeyOf(t, ring), valueKeyOf(t, twin))
 	requireDistinctKeys(t, chain(0), chain(1), chain(2))
 
 	m, s := map[string]any{}, []any{nil}
