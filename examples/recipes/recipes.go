@@ -71,6 +71,9 @@ func inTransaction(ctx context.Context, mu *leasehold.Mutex, db *sql.DB, work fu
 		if err := work(ctx, tx); err != nil {
 			return err
 		}
+		if err := context.Cause(ctx); err != nil {
+			return err
+		}
 		return tx.Commit()
 	})
 }
