@@ -1,6 +1,7 @@
 package leasehold_test
 
 import (
+	"context"
 	"testing"
 
 	"github.com/redis/go-redis/v9"
@@ -76,6 +77,20 @@ func TestAnOutageWrapsItsCause(t *testing.T) {
 			requireOnly(t, err, leasehold.ErrUnavailable)
 			require.ErrorIs(t, err, redis.ErrClosed)
 			assert.ErrorContains(t, err, lockName)
+		}
+	})
+}
+
+func TestAContextsCauseIsNotTakenForTheCallsOwnOutcome(t *testing.T) {
+	contract(t, allKinds, oneServer, func(t *testing.T, s scene) {
+		a := s.lock(s.client())
+		s.rival().hold(longLease)
+		for _, cause := range []error{leasehold.ErrBusy, leasehold.ErrUnavailable, leasehold.ErrInvalid} {
+			ctx, cancel := context.WithCancelCause(t.Context())
+			waiter := a.queueIn(ctx, longLease)
+			cancel(cause)
+			waiter.failed(context.Canceled)
+			_ = a.fails(ctx, leasehold.Forever, longLease, context.Canceled)
 		}
 	})
 }
