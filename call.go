@@ -22,6 +22,7 @@ type call struct {
 	patience time.Duration // set on renewals; see sender.Traits
 	grant    *grant        // set on the calls of an Unlock
 	deadline instant       // for re-sends; if zero, the timeout
+	retried  bool          // a refusal will be followed by another attempt
 	sent     instant       // no server has the call before this
 	// then receives the outcome, and must not block. If it is nil, ask does.
 	then func(*call)

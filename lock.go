@@ -12,6 +12,8 @@ import (
 const (
 	// An offer is worth starting on while this much of it remains for the claim.
 	offerMargin = 2 * time.Second
+	// claimAfter spares the shortest holds their claim.
+	claimAfter = 5 * time.Millisecond
 	// tidyWait is how long a failed call lingers for what it gave back, so that
 	// its caller's next attempt does not meet it.
 	tidyWait = 100 * time.Millisecond
@@ -188,7 +190,8 @@ func (a *acquisition) takeCall(p *part, head bool) *call {
 		k.owner = &p.grant.owner
 		k.flags |= flagFirst
 	}
-	if a.placed || head && c.queued && a.until > c.now() {
+	k.retried = a.until > c.now()
+	if a.placed || head && c.queued && k.retried {
 		k.flags |= flagQueue
 	}
 	if a.resumes != nil {
@@ -222,6 +225,7 @@ func (a *acquisition) acceptOffer() bool {
 	}
 	g.token = offer.token
 	g.confirm(sent, placeLease)
+	g.renewAt = now.add(claimAfter)
 	a.taken, a.missing = a.missing, nil
 	return true
 }

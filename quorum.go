@@ -99,7 +99,12 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 		return reply{}, false
 	case k.open > 0 && !graceOver:
 		if k.grace == nil {
-			k.grace = time.AfterFunc(k.client.now().sub(k.sent)+10*time.Millisecond, func() {
+			// The rest could still turn the vote. They get longer if it is final.
+			grace := k.client.timeout / 2
+			if k.retried || len(no) > spare {
+				grace = k.client.now().sub(k.sent) + 10*time.Millisecond
+			}
+			k.grace = time.AfterFunc(grace, func() {
 				k.mu.Lock()
 				k.decide(true)
 			})
