@@ -7,6 +7,8 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -245,6 +247,14 @@ func TestRedissonNamesWithBraces(t *testing.T) {
 				require.NoError(t, err, "%s %q", kind, name)
 				require.NoError(t, hold.Extend(ctx, time.Hour), "%s %q", kind, name)
 				require.Greater(t, e.left(name), time.Minute)
+				if kind == "read" && !e.cluster {
+					stem := name
+					if !strings.Contains(name, "{") {
+						stem = "{" + name + "}"
+					}
+					fields := slices.DeleteFunc(e.rdb.HKeys(ctx, name).Val(), func(field string) bool { return field == "mode" })
+					require.Greater(t, e.left(stem+":"+fields[0]+":rwlock_timeout:1"), time.Minute, "where Java looks for %q", name)
+				}
 
 				rival := e.takes(name)[map[string]string{"mutex": "mutex", "multi": "mutex", "read": "write", "write": "read"}[kind]]
 				_, _, err = rival(ctx, 10*time.Millisecond, time.Minute)
@@ -397,4 +407,38 @@ func TestRedissonSubscriptionFollowsItsSlot(t *testing.T) {
 	}
 	require.NoError(t, hold.Unlock())
 	require.NoError(t, receive(t, done))
+}
+
+// The rights are those that the docs list.
+func TestRedissonAccessControl(t *testing.T) {
+	t.Parallel()
+	e, _ := privateEnv(t)
+	ctx := t.Context()
+	grant := func(page string) {
+		text, err := os.ReadFile(page)
+		require.NoError(t, err)
+		line := regexp.MustCompile(`(?m)^ACL SETUSER locks .*`).FindString(string(text))
+		for _, rule := range strings.Fields(line)[3:] {
+			if err := e.rdb.Do(ctx, "acl", "setuser", "locks", rule).Err(); !slices.Contains([]string{"+spublish", "+ssubscribe", "+sunsubscribe"}, rule) {
+				require.NoError(t, err, rule)
+			}
+		}
+	}
+	grant("docs/deployment.md")
+	require.NoError(t, e.rdb.Do(ctx, "acl", "setuser", "locks", "~order", "~{order}:*").Err())
+	rw := e.clientWith(redis.UniversalOptions{Addrs: e.addrs, Username: "locks", Password: "PASSWORD"},
+		leasehold.WithRedisson(), leasehold.WithPrefix("")).RWMutex("order")
+	_, _, err := rw.TryRLock(ctx, 0, time.Minute)
+	require.ErrorIs(t, err, leasehold.ErrUnavailable)
+	require.Zero(t, e.rdb.Exists(ctx, "order").Val())
+
+	grant("docs/from-redisson.md")
+	for _, take := range []redissonTake{rw.TryRLock, rw.TryLock} {
+		_, hold, err := take(ctx, 0, time.Minute)
+		require.NoError(t, err)
+		require.NoError(t, hold.Extend(ctx, time.Hour))
+		_, _, err = rw.TryLock(ctx, 0, time.Minute)
+		require.ErrorIs(t, err, leasehold.ErrBusy)
+		require.NoError(t, hold.Unlock())
+	}
 }

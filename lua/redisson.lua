@@ -22,19 +22,23 @@ function redisson()
     return claim.weight ~= '1'
   end
 
-  local function slot(name)
-    return tonumber(redis.pcall('cluster', 'keyslot', name))
+  local function stem()
+    return key:find('{', 1, true) and key or '{' .. key .. '}'
   end
 
-  -- With stray braces Redisson's name for a timeout key is in another slot. On
-  -- a cluster Java cannot use such a lock, so any name in the right slot does.
-  local stems = {}
+  -- With stray braces in the name, the timeout keys are in other slots. No
+  -- command may name one with another key: after that, Valkey 9.1 refuses every
+  -- script's calls.
+  local function stray()
+    return base ~= stem() .. ':leasehold'
+  end
+
   local function timeout(id, level)
-    if not stems[key] then
-      local stem = key:find('{', 1, true) and key or '{' .. key .. '}'
-      stems[key] = (base == stem .. ':leasehold' or slot(stem .. ':') == slot(key)) and stem or base
+    local tail = ':' .. id .. ':rwlock_timeout:' .. level
+    if stray() and not tonumber(redis.pcall('exists', stem() .. tail)) then
+      return base .. tail -- Java cannot use such a lock on a cluster, so any name does
     end
-    return stems[key] .. ':' .. id .. ':rwlock_timeout:' .. level
+    return stem() .. tail
   end
 
   local function credit(id)
@@ -113,7 +117,8 @@ function redisson()
 
   local function forget(id)
     call('srem', roll(), id)
-    call('del', timeout(id, 1), credit(id))
+    call('del', timeout(id, 1))
+    call('del', credit(id))
   end
 
   -- Drops the reader named and ours that have lapsed, and fits the hash's TTL to
@@ -155,7 +160,7 @@ function redisson()
     if writes(claim) then
       return sole.expire(id, claim, ms)
     end
-    needHere(roll(), timeout(id, 1))
+    needHere(roll(), stray() and key or timeout(id, 1))
     call('pexpire', base .. ':' .. id, ms)
     call('sadd', roll(), id)
     if not inStep(roll()) then
@@ -169,6 +174,9 @@ function redisson()
   end
 
   function layout.seat(id, claim, ms)
+    if not writes(claim) then
+      call('sadd', roll(), id) -- first, so that a user who may not leaves no hash behind
+    end
     call('hset', key, 'mode', writes(claim) and 'write' or 'read', layout.field(id, claim), '1')
     layout.expire(id, claim, ms)
   end
