@@ -132,6 +132,7 @@ func (c *contest) finish() {
 
 // The workers use all the processor that they can get, so setups take turns.
 func oneByOne(t *testing.T, f func(*testing.T, setup)) {
+	needJava(t)
 	for _, s := range setups {
 		t.Run(s.String(), func(t *testing.T) { f(t, s) })
 	}

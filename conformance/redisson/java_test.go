@@ -25,17 +25,24 @@ var (
 	peerSource []byte
 	//go:embed testdata/pom.xml
 	pom []byte
-
-	errNoJava = errors.New("these tests need a JDK and Maven")
 )
+
+// needJava skips the test without a JDK and Maven, or fails it when CI is "true".
+func needJava(t *testing.T) {
+	t.Helper()
+	for _, tool := range []string{"java", "javac", "mvn"} {
+		if _, err := exec.LookPath(tool); err != nil {
+			stop := t.Skipf
+			if os.Getenv("CI") == "true" {
+				stop = t.Fatalf
+			}
+			stop("these tests need a JDK and Maven: no %s on PATH", tool)
+		}
+	}
+}
 
 // build returns the class path of Peer with that version of Redisson.
 func build(version string) (string, error) {
-	for _, tool := range []string{"java", "javac", "mvn"} {
-		if _, err := exec.LookPath(tool); err != nil {
-			return "", fmt.Errorf("%w: no %s on PATH", errNoJava, tool)
-		}
-	}
 	jars, err := cached(version, "pom.xml", pom, "mvn", "-B", "-q", "dependency:copy-dependencies", "-Dredisson.version="+version)
 	if err != nil {
 		return "", err

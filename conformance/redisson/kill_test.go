@@ -68,6 +68,7 @@ func (s *stage) victim(d side, locks ...string) (kill func()) {
 }
 
 func TestRedissonKilledHolder(t *testing.T) {
+	needJava(t)
 	for _, d := range []side{java, golang} {
 		t.Run(d.String(), func(t *testing.T) {
 			everywhere(t, func(t *testing.T, s *stage) { testKilledHolder(t, s, d) })

@@ -158,7 +158,7 @@ func TestRedissonInspectAndBreak(t *testing.T) {
 		require.NoError(t, err)
 		require.Len(t, info.Holders, 1)
 		want.Remaining = info.Holders[0].Remaining
-		assert.InDelta(t, s.ttl(n), want.Remaining, float64(patience))
+		assert.InDelta(t, s.ttl(n), info.Holders[0].Remaining, float64(patience))
 		assert.Equal(t, leasehold.LockInfo{Name: n, Key: n, Kind: wantKind, Holders: []leasehold.OwnerInfo{want}}, info)
 
 		var listed []string

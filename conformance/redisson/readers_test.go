@@ -134,7 +134,7 @@ func TestRedissonRenewingReadersOutliveEachOther(t *testing.T) {
 // A Go reader whose lease is over is out for Go, whatever Java has renewed.
 func TestRedissonLapsedGoReaderBesideJavaRenewals(t *testing.T) {
 	t.Parallel()
-	everywhere(t, func(t *testing.T, s *stage) {
+	everywhere(t, func(_ *testing.T, s *stage) {
 		n := name()
 		renewing := s.holder(java, read, renewed, n)
 		s.holder(golang, read, lease, n)

@@ -67,7 +67,7 @@ func share[T any](t *testing.T, name string, start func() (T, error), stop func(
 	get := shared[name]
 	sharedMu.Unlock()
 	value, err := get()
-	if (errors.Is(err, errNoJava) || errors.Is(err, testredis.ErrNoBinary)) && os.Getenv("CI") != "true" {
+	if errors.Is(err, testredis.ErrNoBinary) && os.Getenv("CI") != "true" {
 		t.Skip(err)
 	}
 	require.NoError(t, err)
@@ -104,6 +104,7 @@ type stage struct {
 
 func (s setup) open(t *testing.T) *stage {
 	t.Helper()
+	needJava(t)
 	st := &stage{setup: s, t: t, tap: &tap{}}
 	st.classPath = share(t, s.version, func() (string, error) { return build(s.version) }, nil)
 	if s.cluster {
@@ -144,6 +145,7 @@ func newClient(rdb redis.UniversalClient) (*leasehold.Client, error) {
 // together runs a subtest for each case, all at once. They mostly sleep, so the
 // limit of t.Parallel would only waste time.
 func together[T interface{ String() string }](t *testing.T, cases []T, f func(*testing.T, T)) {
+	needJava(t)
 	var running sync.WaitGroup
 	for _, c := range cases {
 		running.Go(func() { t.Run(c.String(), func(t *testing.T) { f(t, c) }) })
