@@ -71,3 +71,15 @@ func TestFullServerKeepsItsHolds(t *testing.T) {
 	}
 	awaitNoLocks(t, s)
 }
+
+func TestScriptFlushGoesUnnoticed(t *testing.T) {
+	onEachReplicated(t, func(t *testing.T, d rig.Replicated) {
+		const lease = 9 * time.Second
+		contests := contendInQueue(t, "", d.Access().Client(t, inOneSlot, leasehold.WithLease(lease)), d.Access().Client(t, inOneSlot))
+		primary := d.Shard(oneSlot).Primary
+		rig.Do(t, primary, "script", "flush")
+		awaitRenewal(t, lease, contests)
+		rig.Do(t, primary, "script", "flush")
+		handOff(t, contests)
+	})
+}

@@ -16,6 +16,6 @@
 // frozen keeps its claim for as long as it was promised.
 //
 // The runs leave out only what docs/guarantees.md excludes: work after
-// Hold.Until, ForceUnlock, eviction, clocks that jump, and the loss of
-// acknowledged data.
+// Hold.Until, ForceUnlock, eviction, clocks that jump, the loss of acknowledged
+// data, and a client that stays with a deposed primary for over 15 seconds.
 package faultrun
