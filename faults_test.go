@@ -429,7 +429,10 @@ func TestAQuorumWithSlowServersGrantsWhatHasBeenUnlocked(t *testing.T) {
 		defer late.Release()
 		a.release(h)
 
-		slow.SetLatency(300 * time.Millisecond)
-		b.isFree()
+		vote := slow.HoldReply(faultlink.Contains(opText("take"), b.keys[0]))
+		call := b.start(t.Context(), 0, longLease)
+		call.overWithin(200 * time.Millisecond)
+		vote.Release()
+		call.granted().release()
 	})
 }
