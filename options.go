@@ -10,10 +10,10 @@ import (
 )
 
 const (
-	// AutoRenew, as a lease, takes the lease of [WithLease] and has the
+	// AutoRenew as a lease takes that of [WithLease], and has the
 	// watchdog renew it.
 	AutoRenew time.Duration = 0
-	// Forever, as a wait, waits until the lock is free or the context ends.
+	// Forever as a wait lasts until the lock is free or the context ends.
 	Forever time.Duration = math.MaxInt64
 )
 
