@@ -46,8 +46,8 @@ type OwnerInfo struct {
 }
 
 // Inspect returns who holds the lock of that name, of whatever kind, and who
-// waits for it. It changes nothing. On a quorum it describes one server of a
-// majority that has the lock.
+// waits for it. It changes nothing. On a quorum it describes the holder that most
+// servers name.
 func (c *Client) Inspect(ctx context.Context, name string) (LockInfo, error) {
 	l := &c.Mutex(name).lock
 	r := l.ask(ctx, verbInspect, "")

@@ -1,6 +1,7 @@
 package leasehold
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"reflect"
@@ -87,11 +88,14 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 	// Whether an owner still holds is known only from a majority. For the other
 	// verbs a majority of answers will do, so a silent server delays nothing.
 	decisive := k.verb == verbRenew || k.verb == verbDepth || k.verb == verbResume
+	agreed, votes := commonest(yes)
 	switch {
-	case len(yes) >= majority:
+	case k.verb == verbInspect && votes >= majority:
+		return agreed, true
+	case k.verb != verbInspect && len(yes) >= majority:
 		// The first number of a resume is the time left, where the least counts.
-		return slices.MinFunc(yes, func(x, y reply) int { return int(min(max(x.a-y.a, -1), 1)) }), true
-	case len(no) > spare && k.verb != verbForce:
+		return slices.MinFunc(yes, func(x, y reply) int { return cmp.Compare(x.a, y.a) }), true
+	case len(no) > spare:
 		return refusal(no, majority), true
 	case failed > spare || k.open == 0 && decisive:
 		return reply{err: failure}, true
@@ -101,7 +105,7 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 		if k.grace == nil {
 			// The rest could still turn the vote. They get longer if it is final.
 			grace := k.client.timeout / 2
-			if k.retried || len(no) > spare {
+			if k.retried {
 				grace = k.client.now().sub(k.sent) + 10*time.Millisecond
 			}
 			k.grace = time.AfterFunc(grace, func() {
@@ -110,24 +114,37 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 			})
 		}
 		return reply{}, false
-	case len(yes) > 0 && (k.verb == verbRelease || k.verb == verbForce):
-		return yes[0], true
+	case len(yes) > 0 && (k.verb == verbRelease || k.verb == verbForce || k.verb == verbInspect):
+		return agreed, true
 	}
 	return refusal(no, majority), true
 }
 
 // refusal picks the reply that says most: a holder, and its latest expiry.
 func refusal(no []reply, majority int) reply {
-	best, seats, most := no[0], map[string]int{}, 0
+	best := no[0]
 	for _, r := range no {
-		if r.code == codeBusy && len(r.texts) > 0 {
-			seats[r.texts[0]]++
-			most = max(most, seats[r.texts[0]])
-		}
 		if r.code > best.code || r.code == best.code && r.a > best.a {
 			best = r
 		}
 	}
-	best.split = most < majority
+	_, votes := commonest(no)
+	best.split = votes < majority
 	return best
+}
+
+// commonest returns a reply whose holder most servers name, and their number.
+func commonest(replies []reply) (best reply, most int) {
+	for _, r := range replies {
+		n := 0
+		for _, other := range replies {
+			if r.holder() != "" && other.holder() == r.holder() {
+				n++
+			}
+		}
+		if n >= most {
+			best, most = r, n
+		}
+	}
+	return best, most
 }

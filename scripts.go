@@ -197,6 +197,17 @@ type reply struct {
 	bare  bool
 }
 
+// holder is the owner that a refused take names, or the first that an inspect does.
+func (r reply) holder() string {
+	switch {
+	case r.code == codeBusy && len(r.texts) > 0:
+		return r.texts[0]
+	case len(r.texts) > 1:
+		return r.texts[1]
+	}
+	return ""
+}
+
 func decode(value any) (r reply) {
 	switch v := value.(type) {
 	case int64:
