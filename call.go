@@ -23,6 +23,7 @@ type call struct {
 	grant    *grant        // set on the calls of an Unlock
 	deadline instant       // for re-sends; if zero, the timeout
 	retried  bool          // a refusal will be followed by another attempt
+	persist  time.Duration // if longer than the timeout, stands in for it
 	sent     instant       // no server has the call before this
 	// then receives the outcome, and must not block. If it is nil, ask does.
 	then func(*call)
@@ -44,6 +45,7 @@ type call struct {
 type request struct {
 	call     *call
 	server   int
+	sent     instant // of the latest transmission
 	deadline instant
 	tries    int
 	doubt    bool   // an earlier transmission may have run
@@ -81,6 +83,8 @@ func (k *call) outcome() reply {
 	return r
 }
 
+func (k *call) tryUntil(now instant) instant { return now.add(max(k.client.timeout, k.persist)) }
+
 // send starts the calls and returns at once.
 func (c *Client) send(calls ...*call) {
 	now := c.now()
@@ -90,7 +94,7 @@ func (c *Client) send(calls ...*call) {
 			k.requests = make([]request, len(c.servers))
 		}
 		for i := range k.requests {
-			k.requests[i] = request{call: k, server: i, deadline: cmp.Or(k.deadline, now.add(c.timeout))}
+			k.requests[i] = request{call: k, server: i, sent: now, deadline: cmp.Or(k.deadline, k.tryUntil(now))}
 		}
 	}
 	batch := make([]*request, 0, 1)
@@ -207,7 +211,7 @@ func (r *request) Done(a sender.Answer) {
 		return
 	}
 	reply := decode(a.Value)
-	reply.replicated = a.Replicated
+	reply.sent, reply.replicated = r.sent, a.Replicated
 	repeated := len(k.requests) > 1 && k.flags&flagFirst != 0 && reply.code == codeOK && reply.b == 1
 	switch {
 	case errors.Is(reply.err, errNotALock) && k.id != "" && (k.verb == verbRenew || k.verb == verbDepth || k.verb == verbRelease):
@@ -245,13 +249,19 @@ func (r *request) fail(err error) {
 	k.mu.Unlock()
 
 	pause := min(time.Duration(r.tries*r.tries)*5*time.Millisecond, 200*time.Millisecond)
+	if c.now().sub(k.sent) > c.timeout { // nobody is waiting for this one
+		pause, wanted = time.Second, wanted && !c.isClosed()
+	}
 	r.tries++
 	if !wanted || !passing(err) || errors.Is(err, sender.ErrUnacked) || c.now().add(pause) >= r.deadline ||
 		k.verb == verbForce && r.doubt { // a second one could break a successor's lock
 		r.finish(reply{err: err})
 		return
 	}
-	time.AfterFunc(pause, func() { c.servers[r.server].Submit(r) })
+	time.AfterFunc(pause, func() {
+		r.sent = c.now()
+		c.servers[r.server].Submit(r)
+	})
 }
 
 func (r *request) finish(outcome reply) {

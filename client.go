@@ -44,6 +44,7 @@ type Client struct {
 	hub      hub
 	reporter reporter
 	courtesy courtesy
+	traffic  traffic
 
 	// mu guards the watchdog, and every hold, part and grant. Nothing that
 	// blocks, and no code of the user's, runs under it.
@@ -122,8 +123,9 @@ func (c *Client) Close() error {
 		return nil
 	}
 	close(c.closed)
-	holds := c.watchdog.stop()
+	holds, claims := c.watchdog.stop()
 	c.mu.Unlock()
+	c.send(claims...)
 	for _, h := range holds {
 		h.cancel(h.claim.wrap(ErrClosed))
 	}
@@ -171,7 +173,7 @@ func (c *Client) reached() bool {
 			n++
 		}
 	}
-	return n > len(c.servers)/2
+	return n >= c.majority()
 }
 
 // warn logs without blocking.

@@ -129,6 +129,72 @@ func TestAGrantThatLandsAfterItsCallerLeftIsPassedOn(t *testing.T) {
 	})
 }
 
+func TestAGrantIsGivenBackAfterALongOutage(t *testing.T) {
+	contract(t, allKinds, oneServer, func(t *testing.T, s scene) {
+		const timeout = time.Second
+		a, link := s.faulty(leasehold.WithTimeout(timeout))
+		reply := link.HoldReply(sends("take"))
+		ctx, cancel := context.WithCancel(t.Context())
+		call := a.start(ctx, 0, longLease)
+		receive(t, reply.Fired())
+		sever(link)
+		cancel()
+		receive(t, call.done)
+		time.Sleep(timeout * 5 / 2)
+		link.Resume()
+		s.rival().enter()
+	})
+}
+
+func TestAnOutageWithinOneAttemptLeavesTheLeaseWhole(t *testing.T) {
+	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
+		a, link := s.faulty(leasehold.WithTimeout(patience), leasehold.WithLease(longLease))
+		sever(link)
+		call := a.start(t.Context(), 0, longLease)
+		time.Sleep(3 * time.Second)
+		resumed := time.Now()
+		link.Resume()
+		// The margin is 1% and 51 ms, and go-redis may have been dialling for a while.
+		margin := longLease/100 + leeway
+		assert.Greater(t, call.granted().hold.Until().Sub(resumed), longLease-margin)
+	})
+}
+
+func TestAShareWhoseLeaseIsGoneBesideALivingOneIsLost(t *testing.T) {
+	contract(t, []lockKind{asReader}, queuedTopologies, func(t *testing.T, s scene) {
+		a := s.lock(s.client())
+		lapse := func() (context.Context, *leasehold.Hold) {
+			before := a.owners()
+			ctx, h := a.hold(longLease)
+			for owner := range a.owners() {
+				if before[owner] == "" {
+					require.NoError(t, s.rdb.Del(t.Context(), a.keys[0]+":"+owner).Err())
+				}
+			}
+			return ctx, h
+		}
+		_, living := a.hold(longLease / 2)
+		_, h := lapse()
+		requireOnly(t, a.Unlock(h), leasehold.ErrLost)
+		ctx, _ := lapse()
+		requireOnly(t, causeOf(t, ctx), leasehold.ErrLost)
+		a.release(living)
+	})
+}
+
+func TestCloseJustAfterAHandOffLeavesTheWholeLease(t *testing.T) {
+	contract(t, exclusiveKinds, oneServer, func(t *testing.T, s scene) {
+		c := s.client()
+		a := s.lock(c)
+		_, h := s.rival().hold(longLease)
+		waiter := a.queueIn(t.Context(), longLease)
+		require.NoError(t, h.Unlock())
+		waiter.granted()
+		require.NoError(t, c.Close())
+		assert.Greater(t, a.ttl(), longLease/2)
+	})
+}
+
 func TestAGrantThatCannotBeGivenBackIsNeverRenewed(t *testing.T) {
 	contract(t, allKinds, oneServer, func(t *testing.T, s scene) {
 		a, link := s.faulty(leasehold.WithLease(2*shortLease), leasehold.WithTimeout(time.Second))
@@ -224,6 +290,12 @@ func TestALateReentryLeavesTheDepthAlone(t *testing.T) {
 	contract(t, append([]lockKind{asMany}, reentrantKinds...), linkable, func(t *testing.T, s scene) {
 		a, link := s.faulty()
 		ctx, h := a.hold(longLease)
+		// A record that was left for later is written with the same verb.
+		for _, key := range a.keys {
+			eventually(t, "the holder has its record", func() bool {
+				return s.rdb.Exists(t.Context(), key+":"+s.rdb.HKeys(t.Context(), key).Val()[0]).Val() == 1 || !s.queued()
+			})
+		}
 		late, undo := link.HoldRequest(sends("depth")), link.HoldReply(sends("depth"))
 		_ = a.fails(ctx, 0, leasehold.AutoRenew, leasehold.ErrUnavailable)
 		arrive(t, undo)

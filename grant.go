@@ -79,6 +79,9 @@ func (g *grant) call(v verb, ttl time.Duration) *call {
 	return k
 }
 
+// claimCall turns a reservation into the lease.
+func (g *grant) claimCall() *call { return g.call(verbTake, g.lease) }
+
 // releaseCall ends the owner, and keeps its seat from others for what is left
 // of MinHold. It returns nil if no server can know the owner.
 func (g *grant) releaseCall(now instant) *call {

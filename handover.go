@@ -5,7 +5,6 @@ import (
 	"encoding/base64"
 	"encoding/json"
 	"fmt"
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -30,7 +29,6 @@ type ticket struct {
 }
 
 var (
-	ownerPattern   = regexp.MustCompile(`^[0-9a-f-]{36}:[0-9]{1,20}$`)
 	errStaleTicket = fmt.Errorf("%w: the ticket has been used, or its lease has run out", ErrLost)
 	errBadTicket   = fmt.Errorf("leasehold: %w", invalid("the ticket is malformed; pass the whole string that HandOver returned"))
 )

@@ -118,6 +118,9 @@ func (h *Hold) state(now instant, lost *losses) error {
 
 // Until returns the time up to which the lock is held if it is never renewed
 // again. It is the zero time once the hold is released or lost.
+//
+// For a few milliseconds after a hand-off, a lease of 3 seconds or more rests on
+// a reservation, and Until is 2 to 3 seconds away. [Hold.Extend] settles that at once.
 func (h *Hold) Until() time.Time {
 	if h.Err() != nil {
 		return time.Time{}
@@ -153,8 +156,8 @@ func TokenFrom(ctx context.Context) (int64, bool) {
 }
 
 // Extend makes the lock last at least lease from now; it never shortens it.
-// [AutoRenew] stands for the lease of [WithLease], once. Whether and how the
-// watchdog renews the hold stays as it was.
+// [AutoRenew] stands for the lease of [WithLease], once. A fixed lease stays
+// fixed, and a renewed one renewed.
 func (h *Hold) Extend(ctx context.Context, lease time.Duration) error {
 	if err := h.Err(); err != nil {
 		return err
@@ -192,10 +195,9 @@ func (c *Client) confirm(ctx context.Context, deadline instant, parts []*part, c
 	}
 	c.ask(ctx, c.closed, deadline, calls...)
 	for i, k := range calls {
-		sent := k.sent
 		r := k.outcome()
 		if r.err == nil {
-			r.err = c.hear(parts[i].grant, sent, lease, r)
+			r.err = c.hear(parts[i].grant, lease, r)
 		}
 		if err == nil || errors.Is(r.err, ErrLost) {
 			err = r.err
@@ -251,7 +253,7 @@ func (h *Hold) Unlock() error {
 // vanished takes in that an inner release found no owner, and reports whether
 // that is a loss: the last Unlock may simply have overtaken it.
 func (h *Hold) vanished(g *grant) bool {
-	return errors.Is(h.claim.client.hear(g, 0, 0, reply{code: codeGone}), ErrLost)
+	return errors.Is(h.claim.client.hear(g, 0, reply{code: codeGone}), ErrLost)
 }
 
 // unlock is Unlock for a hold that must be of this claim's lock and mode.

@@ -76,14 +76,14 @@ func (c *Client) awaitRecords(ctx context.Context) {
 // it is like [Mutex.ForceUnlock].
 func (c *Client) Break(ctx context.Context, name, owner string) (bool, error) {
 	l := &c.Mutex(name).lock
-	if !holderPattern.MatchString(owner) {
+	if !ownerPattern.MatchString(owner) {
 		return false, l.wrap(invalid("%.100q is not an owner; pass one that Inspect reports, of the form <uuid>:<number>", owner))
 	}
 	r := l.ask(ctx, verbForce, owner)
 	return r.code == codeOK, r.err
 }
 
-var holderPattern = regexp.MustCompile(`^[0-9a-fA-F-]{36}:-?[0-9]+(:[a-z]+)*$`)
+var ownerPattern = regexp.MustCompile(`^[0-9a-fA-F-]{36}:-?[0-9]+(:[a-z]+)*$`)
 
 // ask makes one request about a lock, on behalf of no hold.
 func (l *lock) ask(ctx context.Context, v verb, id string) reply {

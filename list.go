@@ -30,7 +30,7 @@ func (c *Client) List(ctx context.Context, prefix string) iter.Seq2[LockInfo, er
 			l.seen = map[string]bool{}
 		}
 		// A lock that a majority holds is on any majority, so a minority may fail.
-		spare := len(c.rdbs) - (len(c.rdbs)/2 + 1)
+		spare := len(c.rdbs) - c.majority()
 		for _, rdb := range c.rdbs {
 			err := l.deployment(ctx, rdb)
 			if errors.Is(err, ErrUnavailable) && spare > 0 {

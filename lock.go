@@ -37,7 +37,8 @@ type acquisition struct {
 	missing []*part
 	taken   []*part // granted in the latest round, and not watched yet
 	early   []*part // granted in earlier rounds, and kept alive since
-	placed  bool    // missing[0] has a place in the queue
+	blocked bool    // missing[0] is busy, so the rest can wait
+	placed  bool    // it has a place in the queue
 	offers  bool    // and may start on an offer
 	slipped bool    // what was taken could not be kept; another go may succeed
 	splits  int
@@ -102,7 +103,8 @@ var errSlipped = &outage{cause: errors.New("one name was lost while the others w
 // gather gets every name, or gives back what it got.
 func (a *acquisition) gather() error {
 	a.hold = newHold(a.ctx, a.claim)
-	a.missing, a.taken, a.early, a.placed, a.slipped = a.hold.list[:0], nil, nil, false, false
+	a.missing, a.taken, a.early = a.hold.list[:0], nil, nil
+	a.blocked, a.placed, a.slipped = false, false, false
 	err := a.reenter()
 	a.slipped = passing(err)
 	if err == nil && len(a.missing) > 0 {
@@ -136,9 +138,10 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 		a.keepTaken()
 		a.tidying = nil
 		round := a.missing
-		if a.placed {
+		if a.blocked {
 			round = round[:1]
-		} else if c.redisson && c.now() < a.until {
+		}
+		if c.redisson && c.now() < a.until {
 			c.courtesy.yield(c, round[0].target.key, deadline)
 		}
 		calls := one[:0]
@@ -153,15 +156,15 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 			at  = -1 // the first name that was not granted
 		)
 		for i, k := range calls {
-			p, sent, queues := round[i], k.sent, k.flags&flagQueue != 0
+			p, queues := round[i], k.flags&flagQueue != 0
 			r := k.outcome()
 			switch {
 			case at >= 0:
 				if !inDoubt(err) || !inDoubt(r.err) {
 					a.giveBack(p, r.code != codeBusy)
 				}
-			case r.err == nil && r.code == codeOK && a.granted(p.grant, sent, r):
-				a.taken, a.missing, a.placed = round[:i+1], a.missing[1:], false
+			case r.err == nil && r.code == codeOK && a.granted(p.grant, r):
+				a.taken, a.missing, a.placed, a.blocked = round[:i+1], a.missing[1:], false, false
 			default:
 				at, err = i, a.refused(p, r, queues)
 			}
@@ -201,7 +204,7 @@ func (a *acquisition) takeCall(p *part, head bool) *call {
 }
 
 // granted takes in a grant, and reports whether any of its lease is left.
-func (a *acquisition) granted(g *grant, sent instant, r reply) bool {
+func (a *acquisition) granted(g *grant, r reply) bool {
 	lease := a.lease
 	if g.token = r.a; a.resumes != nil {
 		g.token = a.resumes.Token
@@ -210,7 +213,7 @@ func (a *acquisition) granted(g *grant, sent instant, r reply) bool {
 		}
 	}
 	g.claimed, g.bare = true, r.bare
-	g.confirm(sent, lease)
+	g.confirm(r.sent, lease)
 	return a.client.now() < g.deadline
 }
 
@@ -250,6 +253,7 @@ func (a *acquisition) refused(p *part, r reply, queues bool) error {
 		return nil
 	}
 
+	a.blocked = true
 	if queues {
 		a.placed = true
 		a.offers = a.lease >= placeLease && a.minHold == 0 && !r.replicated && len(a.targets) == 1
@@ -278,10 +282,22 @@ func (a *acquisition) giveBack(p *part, announce bool) {
 		if !announce && len(a.client.servers) > 1 {
 			k.flags &^= flagAnnounce
 		}
-		a.client.send(k)
+		a.abandon(k)
 		a.tidying = append(a.tidying, k)
 	}
 	p.grant, a.placed = nil, a.placed && p != a.missing[0]
+}
+
+// abandon sends releases that nobody waits for. They go on trying through an
+// outage, since a grant that they miss would keep everyone out for its lease.
+// On a quorum such a grant is a minority's, and keeps nobody out.
+func (a *acquisition) abandon(calls ...*call) {
+	for _, k := range calls {
+		if k.verb == verbRelease && len(a.client.servers) == 1 {
+			k.persist = min(max(a.lease, a.minHold), time.Minute)
+		}
+	}
+	a.client.send(calls...)
 }
 
 // keepTaken has the watchdog keep names alive while the rest are waited for.
@@ -354,7 +370,7 @@ func (a *acquisition) open() error {
 func (a *acquisition) undo(err error) error {
 	c := a.client
 	calls, _ := a.hold.release(nil)
-	c.send(calls...)
+	a.abandon(calls...)
 	calls = append(calls, a.tidying...)
 	if len(calls) > 0 && (errors.Is(err, ErrBusy) || errors.Is(err, sender.ErrUnacked)) {
 		deadline := c.now().add(min(tidyWait, c.timeout))

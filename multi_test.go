@@ -168,7 +168,7 @@ func TestAMultiMutexLeavesTheCallersSliceAlone(t *testing.T) {
 }
 
 func TestAWaitingMultiMutexLeavesTheLaterNamesAlone(t *testing.T) {
-	contract(t, []lockKind{asMulti}, oneServer, func(t *testing.T, s scene) {
+	contract(t, []lockKind{asMulti}, linkable, func(t *testing.T, s scene) {
 		c, link := s.linked()
 		_, h := s.mutexes(s.client(), "a").hold(longLease)
 		waiter := s.mutexes(c, "a", "b").queue()

@@ -72,7 +72,8 @@ func WithTimeout(d time.Duration) Option {
 }
 
 // WithPrefix sets what every key and channel starts with. The default is
-// "lock:". Clients exclude each other only under the same prefix.
+// "lock:". Clients exclude each other only under the same prefix. With
+// [WithRedisson] it is part of the name as Java sees it.
 func WithPrefix(prefix string) Option {
 	return func(c *config) error {
 		if _, tag, ok := strings.Cut(prefix+"{", "{"); ok && strings.HasPrefix(tag, "}") {

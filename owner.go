@@ -87,7 +87,7 @@ func (o *owner) arrive(r *request, present bool) {
 		return
 	}
 	c := r.call.client
-	release.deadline = c.now().add(c.timeout)
+	release.deadline = release.call.tryUntil(c.now())
 	if o.depart(release) {
 		c.servers[release.server].Submit(release)
 	}

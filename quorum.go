@@ -49,6 +49,8 @@ func sameServer(a, b redis.UniversalClient) bool {
 	return okX && okY && x.Options().Addr == y.Options().Addr && x.Options().Addr != "FailoverClient"
 }
 
+func (c *Client) majority() int { return len(c.servers)/2 + 1 }
+
 // tally returns a quorum's reply, and whether it is final. k.mu is held.
 func (k *call) tally(graceOver bool) (reply, bool) {
 	var (
@@ -83,7 +85,7 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 		seen = append(seen, r.identity)
 	}
 
-	majority := len(k.requests)/2 + 1
+	majority := k.client.majority()
 	spare := len(k.requests) - majority
 	// Whether an owner still holds is known only from a majority. For the other
 	// verbs a majority of answers will do, so a silent server delays nothing.
@@ -94,7 +96,9 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 		return agreed, true
 	case k.verb != verbInspect && len(yes) >= majority:
 		// The first number of a resume is the time left, where the least counts.
-		return slices.MinFunc(yes, func(x, y reply) int { return cmp.Compare(x.a, y.a) }), true
+		r := slices.MinFunc(yes, func(x, y reply) int { return cmp.Compare(x.a, y.a) })
+		r.sent = slices.MinFunc(yes, func(x, y reply) int { return cmp.Compare(x.sent, y.sent) }).sent
+		return r, true
 	case len(no) > spare:
 		return refusal(no, majority), true
 	case failed > spare || k.open == 0 && decisive:

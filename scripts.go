@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -124,9 +125,19 @@ const (
 	modeProbe     = 1 // report on replication
 	modeCrowded   = 2 // leave the records of plain grants for later
 	modeProbePast = 3 // report, and say how long a replica has been missing
-	// crowd is the size of batch from which records are worth saving.
-	crowd = 16
 )
+
+// traffic tells when records are worth saving: in a batch of 16 operations, or
+// after 256 that came at more than 5,000 a second.
+type traffic struct{ busyUntil atomic.Int64 }
+
+func (t *traffic) heavy(now instant, batch int) bool {
+	const each, burst = 200 * time.Microsecond, 256
+	// A leaky bucket. Races between senders only blur it.
+	level := max(instant(t.busyUntil.Load()).sub(now), 0) + time.Duration(batch)*each
+	t.busyUntil.Store(int64(now.add(min(level, 2*burst*each))))
+	return level >= burst*each || batch >= 16
+}
 
 // encode writes a batch as lua/dispatch.lua reads it.
 func (c *Client) encode(args []any, batch []*request, probe sender.Probe, split bool) []any {
@@ -140,16 +151,17 @@ func (c *Client) encode(args []any, batch []*request, probe sender.Probe, split 
 			args = append(args, r.call.key)
 		}
 	}
-	mode := 0
+	now, mode := c.now(), 0
+	crowded := c.queued && c.traffic.heavy(now, len(batch))
 	switch {
 	case probe == sender.ProbeNow:
 		mode = modeProbe
 	case probe == sender.ProbePast:
 		mode = modeProbePast
-	case c.queued && len(batch) >= crowd:
+	case crowded:
 		mode = modeCrowded
 	}
-	args = append(args, mode, c.now().stamp(), c.prefix, c.process)
+	args = append(args, mode, now.stamp(), c.prefix, c.process)
 
 	type known struct {
 		terms *terms
@@ -190,6 +202,7 @@ type reply struct {
 	a, b  int64
 	texts []string
 	err   error
+	sent  instant // of the transmission that it answers
 	// replicated is set if the server's writes need acknowledging.
 	replicated bool
 	// split is set on a quorum's codeBusy if no one owner was seen on a majority.

@@ -91,17 +91,23 @@ func (w *watchdog) remove(g *grant) {
 	}
 }
 
-// stop ends all watching, and returns the holds that were watched.
-func (w *watchdog) stop() (holds []*Hold) {
+// stop ends all watching. It returns the holds that were watched, and the claims
+// that some of them still need to have their lease.
+func (w *watchdog) stop() (holds []*Hold, claims []*call) {
 	if w.timer != nil {
 		w.timer.Stop()
 	}
 	for _, g := range w.grants {
 		g.index = -1
 		holds = g.appendHolds(holds)
+		if !g.claimed {
+			k := g.claimCall()
+			k.then = func(k *call) { w.answered(g, k) }
+			claims = append(claims, k)
+		}
 	}
 	w.grants = nil
-	return holds
+	return holds, claims
 }
 
 func (w *watchdog) tick() {
@@ -144,7 +150,7 @@ func (w *watchdog) visit(g *grant, now instant) (k *call) {
 	switch {
 	case !g.claimed && now >= g.renewAt:
 		again = min(again, offerMargin/8)
-		k = g.call(verbTake, g.lease)
+		k = g.claimCall()
 	case g.renewed && now >= g.renewAt && now < g.renewUntil && (g.pins > 0 || g.root.ctx.Err() == nil):
 		k = g.call(verbRenew, g.lease)
 	case now >= g.renewAt && g.renewed:
@@ -172,7 +178,7 @@ func (w *watchdog) visit(g *grant, now instant) (k *call) {
 }
 
 func (w *watchdog) answered(g *grant, k *call) {
-	c, sent, ttl, renewal := w.client, k.sent, k.ttl, k.verb == verbRenew && k.patience > 0
+	c, ttl, renewal := w.client, k.ttl, k.verb == verbRenew && k.patience > 0
 	recorded := k.verb == verbDepth
 	r := k.outcome()
 	if recorded && r.err == nil {
@@ -180,14 +186,14 @@ func (w *watchdog) answered(g *grant, k *call) {
 		g.bare = false
 		c.mu.Unlock()
 	}
-	if r.err == nil && c.hear(g, sent, ttl, r) == nil && renewal && c.observer != nil {
+	if r.err == nil && c.hear(g, ttl, r) == nil && renewal && c.observer != nil {
 		c.reporter.post(false, func() { g.root.claim.emit(&g.root.ctx, EventRenewed, 0, nil) })
 	}
 }
 
 // hear takes in the answer to a request that was to leave the grant at least
 // lease. It returns an error if the grant is over.
-func (c *Client) hear(g *grant, sent instant, lease time.Duration, r reply) error {
+func (c *Client) hear(g *grant, lease time.Duration, r reply) error {
 	var lost losses
 	defer lost.tell()
 	c.mu.Lock()
@@ -204,9 +210,9 @@ func (c *Client) hear(g *grant, sent instant, lease time.Duration, r reply) erro
 		lost.add(g, err)
 		return err
 	}
-	g.confirm(sent, lease)
+	g.confirm(r.sent, lease)
 	if lease >= g.lease {
-		g.claimed, g.renewAt = true, g.renewalAfter(sent)
+		g.claimed, g.renewAt = true, g.renewalAfter(r.sent)
 	}
 	c.watchdog.schedule(g, now)
 	return nil

@@ -37,6 +37,12 @@ local function now()
   return clock
 end
 
+-- While a slot migrates, a key that seems absent may be on the other node.
+-- Redis then refuses a command that names it with another.
+local function needHere(...)
+  call('exists', key, ...)
+end
+
 -- A score as a number. miniredis's tonumber cannot read an exponent.
 local function score(text)
   return text + 0
@@ -53,7 +59,8 @@ end
 
 -- A layout says how holders sit in the hash. A claim is a weight and a shape.
 --   seat(id, claim, ms, fresh)  adds a holder; fresh if the lock has no keys yet
---   vacate(id, claim)           removes one, and says whether it was there
+--   vacate(id, claim)           removes one; says whether it was there, and true
+--                               if it has seen that nobody waits
 --   left(id, claim)             its remaining time, or nil if it does not hold
 --   expire(id, claim, ms)       sets that time
 -- In this one the only holder's lease is the hash's TTL.

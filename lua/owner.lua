@@ -7,8 +7,9 @@ local verbs = {}
 local function fence()
   local counter = base .. ':token'
   local token = math.max((tonumber(call('get', counter)) or 0) + 1, now())
-  call('set', counter, format('%d', token), 'px', format('%d', 60000 + (token - now()) / 1000))
-  return format('%d', token)
+  local text, lead = format('%d', token), token - now()
+  call('set', counter, text, 'px', lead < 1000 and '60000' or format('%d', 60000 + lead / 1000))
+  return text, token
 end
 
 -- The record comes first: a server out of memory then refuses before any change.
@@ -19,9 +20,9 @@ end
 
 local function grant(fresh)
   if t.fenced then
-    local token = fence()
-    seat(owner, t.ms, newRecord('h', token), fresh)
-    return { OK, tonumber(token) }
+    local text, token = fence()
+    seat(owner, t.ms, newRecord('h', text), fresh)
+    return { OK, token }
   end
   t.held = t.held or newRecord('h', '0')
   seat(owner, t.ms, t.held, fresh)
@@ -70,22 +71,25 @@ end
 
 local function retire(id)
   -- After a DEL, a server out of memory allows the writes that follow.
-  call('del', base .. ':' .. id)
+  local recorded = call('del', base .. ':' .. id) == 1
   if t.tombstone then
     call('set', base .. ':' .. id, 'x', 'px', '60000')
   end
+  return recorded
 end
 
 -- Ends the owner, holder or waiter. With a ttl, a placeholder that nobody can
 -- renew keeps its seat for that long.
 function verbs.release()
-  retire(owner)
-  local held = t.layout.vacate(owner, t)
+  local recorded = retire(owner)
+  local seated, nobodyWaits = t.layout.vacate(owner, t)
+  -- A share's lease is its record; its field may outlast that.
+  local held = seated and (recorded or t.layout == sole or t.redisson)
   if held and t.ttl > 0 then
     seat(owner .. ':kept', t.ms, newRecord('k', '0'))
   end
-  if call('exists', base .. ':queue') == 1 then
-    use(queue).leave()
+  if not nobodyWaits and call('exists', base .. ':queue') == 1 then
+    use(queue).leave(seated)
   end
   if not held then
     return GONE

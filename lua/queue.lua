@@ -22,7 +22,7 @@ function queue()
   -- Fails unless the key is absent or a lock. Returns the holders' fields with
   -- their depths, and the mode if it is a read-write lock of Redisson's.
   function q.vet()
-    local holders, mode, valid = {}, nil, call('hlen', key) <= 100000
+    local holders, mode, valid = {}, nil, call('hlen', key) <= 100000 or call('exists', base .. ':shares') == 1
     local all = valid and call('hgetall', key) or {}
     for i = 1, #all, 2 do
       if t.redisson and all[i] == 'mode' and (all[i + 1] == 'read' or all[i + 1] == 'write') then
@@ -91,7 +91,8 @@ function queue()
           if moved and lock.due >= 0 and lock.due < SOON then
             tell(id, format('look %d 0', lock.due))
           end
-          lock.queued = true
+          -- Those behind may fit once the head has lapsed.
+          lock.queued, lock.due = true, id ~= owner and math.min(lock.due, left) or lock.due
           return lock
         end
         reserve(id, claim, left)
@@ -99,6 +100,9 @@ function queue()
         lock.shape, lock.used = shape, lock.used + weight
       end
       call('zrem', waiters, head)
+      if left > 0 and shape == MUTEX and left >= SOON then
+        return lock -- nobody else fits, or needs telling
+      end
       moved = true
     end
   end
@@ -207,8 +211,10 @@ function queue()
     return t.queue and join(lock) or { BUSY, lock.due, 0, lock.holder and lock.holder.id }
   end
 
-  function q.leave()
-    call('zrem', base .. ':queue', member())
+  function q.leave(seated)
+    if not seated then
+      call('zrem', base .. ':queue', member())
+    end
     q.settle(true)
   end
 

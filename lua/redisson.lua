@@ -56,12 +56,6 @@ function redisson()
     return left > 0 and left <= before + 2 and left >= after - 2
   end
 
-  -- While a slot migrates, a key that seems absent may be on the other node.
-  -- Redis then refuses a command that names it with another.
-  local function needHere(...)
-    call('exists', key, ...)
-  end
-
   local function fit(ms)
     local time = call('time')
     local at = format('%d', time[1] * 1000 + math.ceil(time[2] / 1000) + ms)
@@ -212,7 +206,8 @@ function redisson()
     end
     left = call('pttl', base .. ':' .. id)
     if left <= 0 then
-      error('TRYAGAIN the keys of the lock are not all here', 0)
+      needHere(base .. ':' .. id)
+      return nil
     end
     return left
   end

@@ -36,6 +36,10 @@ function shares()
   function layout.vacate(id, claim)
     local held = call('hdel', key, id) == 1
     local all = base .. ':shares'
+    if call('exists', key, base .. ':queue') == 0 then
+      call('del', all)
+      return held, true
+    end
     local ttl = call('pttl', key)
     if ttl == -2 or call('zrem', all, member(id, claim)) == 1 and score(call('zincrby', all, claim.weight, USED)) >= 0 then
       call('del', all)
@@ -56,9 +60,8 @@ function shares()
     end
     local left = call('pttl', base .. ':' .. id)
     if left <= 0 or not call('zscore', base .. ':shares', member(id, claim)) then
-      -- A migrating slot may have them on another node. If the lease has run
-      -- out instead, the holder knows by its own clock.
-      error('TRYAGAIN the keys of the lock are not all here', 0)
+      needHere(base .. ':' .. id, base .. ':shares')
+      return nil
     end
     return left
   end

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// maxInFlight leaves room in go-redis's pipeline pool for overdue renewals.
-	maxInFlight = 4
+	// maxInFlight leaves room for overdue renewals in go-redis's pipeline pool of 10.
+	maxInFlight = 8
 	// A batch of this size keeps Redis and the client working side by side.
 	// Batches grow towards maxBatch only behind a backlog.
 	usualBatch = 128
@@ -130,21 +130,18 @@ func (l *lane[O]) park() (summoned bool) {
 func (l *lane[O]) work() {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
-	var flying atomic.Pointer[[]O]
-	timer := time.AfterFunc(time.Hour, func() {
-		if ops := flying.Swap(nil); ops != nil {
-			cancel()
-			l.mu.Lock()
-			l.slots--
-			l.summon()
-			l.mu.Unlock()
-			l.suspect()
-			for _, op := range *ops {
-				op.Done(Answer{Err: ErrTimeout, InDoubt: true})
-			}
+	w := watch[O]{timeout: l.sender.cfg.Timeout, overdue: func(ops []O) {
+		cancel()
+		l.mu.Lock()
+		l.slots--
+		l.summon()
+		l.mu.Unlock()
+		l.suspect()
+		for _, op := range ops {
+			op.Done(Answer{Err: ErrTimeout, InDoubt: true})
 		}
-	})
-	timer.Stop()
+	}}
+	defer w.stop()
 
 	var batch []O
 	for ok := true; ok; {
@@ -154,11 +151,10 @@ func (l *lane[O]) work() {
 		var x *exchange[O]
 		if batch = wanted(batch); len(batch) > 0 {
 			x = l.prepare(ctx, batch)
-			flying.Store(&batch)
-			timer.Reset(l.sender.cfg.Timeout)
+			w.begin(batch)
 			_, _ = x.pipe.Exec(ctx) // each command carries its own error
-			if !timer.Stop() {
-				return // the timer has fired, and the batch is its to fail
+			if !w.end() {
+				return
 			}
 		}
 		l.mu.Lock()

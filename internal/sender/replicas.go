@@ -3,6 +3,7 @@ package sender
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"strconv"
 	"strings"
 	"sync"
@@ -63,7 +64,7 @@ func (r *replication) plan() plan {
 	p := plan{need: r.required()}
 	// After a failover, connections may still lead to either server. A batch
 	// that goes without a WAIT must then learn which one it met.
-	if time.Since(r.probed) >= probeEvery || len(r.histories) > 0 && p.need == 0 {
+	if time.Since(r.probed) >= probeEvery || p.need == 0 && r.failingOver() {
 		switch {
 		case r.infoDenied:
 		// Sentinels and DNS go on naming a deposed primary for a moment, to
@@ -79,6 +80,19 @@ func (r *replication) plan() plan {
 		}
 	}
 	return p
+}
+
+// failingOver reports whether another server that had a replica has answered lately.
+func (r *replication) failingOver() bool {
+	if r.fixed != AutoReplicas || r.waitDenied {
+		return false
+	}
+	for server, h := range r.histories {
+		if server != r.server && time.Since(h.seen) < time.Minute {
+			return true
+		}
+	}
+	return false
 }
 
 func (r *replication) required() int {
@@ -185,6 +199,7 @@ func (r *replication) observe(server string, hasReplica, promoted bool) {
 		h = &history{}
 	}
 	r.probed, r.known, r.server, r.need = now, true, server, 0
+	maps.DeleteFunc(r.histories, func(_ string, other *history) bool { return now.Sub(other.seen) > time.Hour })
 	if h == nil {
 		return
 	}
@@ -196,11 +211,6 @@ func (r *replication) observe(server string, hasReplica, promoted bool) {
 	}
 	if hasReplica || now.Sub(h.left) < deposedFor {
 		r.need = 1
-	}
-	for id, other := range r.histories {
-		if now.Sub(other.seen) > time.Hour {
-			delete(r.histories, id)
-		}
 	}
 }
 
