@@ -23,7 +23,7 @@ type LockInfo struct {
 }
 
 // OwnerInfo describes a holder or a waiter. Host, PID, Label and Age are zero for
-// a Java holder, and in the first 100 ms of an unlabelled mutex that was taken
+// a Java holder, and in the first 100 ms of a mutex that was taken
 // under heavy load; Inspect and List wait that long, once, for such a holder.
 type OwnerInfo struct {
 	// Owner is the field in the lock's hash, as [Client.Break] takes it.

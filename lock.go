@@ -42,7 +42,8 @@ type acquisition struct {
 	offers  bool    // and may start on an offer
 	slipped bool    // what was taken could not be kept; another go may succeed
 	splits  int
-	tidying []*call // the releases of the latest round
+	busy    *lockError // kept, so that a check-in makes no garbage for it
+	tidying []*call    // the releases of the latest round
 }
 
 // acquire takes a claim for the caller of an exported method.
@@ -269,7 +270,10 @@ func (a *acquisition) refused(p *part, r reply, queues bool) error {
 	} else {
 		a.splits = 0
 	}
-	return &lockError{a.kind, p.target.name, ErrBusy}
+	if a.busy == nil || a.busy.name != p.target.name {
+		a.busy = &lockError{a.kind, p.target.name, ErrBusy}
+	}
+	return a.busy
 }
 
 // inDoubt reports whether an attempt may have left a place or a grant that the

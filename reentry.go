@@ -143,11 +143,11 @@ func (a *acquisition) admit(p, parent *part, hasTurn bool) (chan struct{}, error
 	return nil, nil
 }
 
-// depthCall writes the depth to Redis. Client.mu is held.
+// depthCall writes the depth to Redis, and the record if there is none. Client.mu is held.
 func (g *grant) depthCall(ttl time.Duration) *call {
 	k := g.call(verbDepth, ttl)
 	g.seq++
-	k.seq, k.depth = g.seq, g.depth
+	k.seq, k.depth, k.label = g.seq, g.depth, g.root.claim.label
 	return k
 }
 

@@ -37,7 +37,8 @@ type waiter struct {
 
 // An ear is the part of a waiter that the hub writes to, under its lock.
 type ear struct {
-	bell
+	wake    chan struct{}
+	timer   *time.Timer // the waiter's own
 	owner   string
 	topic   *topic
 	element *list.Element
@@ -130,7 +131,7 @@ func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 	c := w.lock.client
 	w.began()
 	if w.ear == nil {
-		w.ear = &ear{bell: newBell(), look: never}
+		w.ear = &ear{wake: make(chan struct{}, 1), timer: time.NewTimer(longest), look: never}
 	}
 	now := c.now()
 	next := now.add(checkInEvery).floor(grid)
@@ -151,9 +152,10 @@ func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 		if now >= until || now >= next {
 			return now < until
 		}
-		w.ear.set(min(next, until), now)
+		w.ear.timer.Reset(min(next, until).sub(now))
 		select {
 		case <-w.ear.wake:
+		case <-w.ear.timer.C:
 		case <-ctx.Done():
 			return true
 		case <-c.closed:
@@ -165,6 +167,6 @@ func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 func (w *waiter) leave() {
 	if w.ear != nil {
 		w.lock.client.hub.leave(w.ear)
-		w.ear.silence()
+		w.ear.timer.Stop()
 	}
 }

@@ -13,6 +13,8 @@ local MUTEX = 'mutex:1'
 -- The operation in hand: the lock's hash, the stem of its other keys, the
 -- owner that asks, and its terms (see dispatch.lua).
 local key, base, owner, t
+-- Its sorted sets of waiters and of shared holders.
+local queueKey, sharesKey
 
 -- Modules that other parts use before their text comes.
 local queue, shares, redisson

@@ -44,6 +44,7 @@ local function run(i)
   end
   key, owner = KEYS[i], ARGV[3 + 2 * i]
   base = t.base or key
+  queueKey, sharesKey = base .. ':queue', base .. ':shares'
   local ok, reply = pcall(t.run)
   return ok and reply or failure(reply)
 end

@@ -96,7 +96,7 @@ local function manage()
   -- depth (0 for a waiter), the time left, a waiter's arrival, the record.
   function m.inspect()
     local holders, mode = q.vet()
-    local shared = call('exists', base .. ':shares') == 1
+    local shared = call('exists', sharesKey) == 1
     local reply = { OK, math.floor(now() / 1000), 0, mode or '' }
     local function add(id, depth, left, arrived)
       local record = call('get', base .. ':' .. (id:gsub(':write$', ''))) or ''
@@ -113,7 +113,7 @@ local function manage()
         add(holder.id, holder.depth, left, 0)
       end
     end
-    local waiters = call('zrange', base .. ':queue', '0', '-1', 'withscores')
+    local waiters = call('zrange', queueKey, '0', '-1', 'withscores')
     for i = 1, #waiters, 2 do
       local id = match(waiters[i], '^%S+')
       if call('exists', base .. ':' .. id) == 1 then

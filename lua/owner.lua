@@ -45,7 +45,7 @@ local function announce()
 end
 
 function verbs.take()
-  if t.first and call('exists', key, base .. ':queue', base .. ':shares', base .. ':' .. owner) == 0 then
+  if t.first and call('exists', key, queueKey, sharesKey, base .. ':' .. owner) == 0 then
     return grant(true)
   end
   return use(queue).take()
@@ -88,7 +88,7 @@ function verbs.release()
   if held and t.ttl > 0 then
     seat(owner .. ':kept', t.ms, newRecord('k', '0'))
   end
-  if not nobodyWaits and call('exists', base .. ':queue') == 1 then
+  if not nobodyWaits and call('exists', queueKey) == 1 then
     use(queue).leave(seated)
   end
   if not held then

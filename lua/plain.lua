@@ -5,12 +5,12 @@
 -- has not touched.
 --
 -- A record is a quarter of the cost of a short hold. In a crowded batch a grant
--- without a label is therefore left bare, with the reply 4; if it lasts, its
+-- is therefore left bare, with the reply 4; if it lasts, its
 -- holder has the record written. A mutex's hash alone decides who holds it.
 local replies = {}
 do
   local try, keys, args = redis.pcall, KEYS, ARGV
-  local terms, ms, label, text, time, unfinished
+  local terms, ms, label, text, time, others, unfinished
   for i = 1, (#args - 4) / 2 do
     local key, owner, reply = keys[i], args[3 + 2 * i], false
     local these = args[4 + 2 * i]
@@ -22,15 +22,19 @@ do
         end
         reply = 1
       end
-    else
+    elseif not (others and others[these]) then
       if terms ~= these then
         terms, text = these, nil
         ms, label = string.match(terms, '^take (%d+) 1 mutex:1 %-1q?(.*)$')
         label = label == '' and label or string.match(label or '', '^ 0 0  0 0 (.*)$')
+        if not label then
+          others = others or {}
+          others[these] = true
+        end
       end
       local record = label and key .. ':' .. owner
       if record and try('exists', key, key .. ':queue', record) == 0 then
-        bare = args[1] == '2' and label == ''
+        bare = args[1] == '2'
         if not (bare or text) then
           time = time or redis.call('time')
           text = 'h 0 0 0 ' .. time[1] .. string.sub('00000' .. time[2], -6, -4) .. ' 1 mutex:1 ' .. args[4] .. '\n' .. label

@@ -22,7 +22,7 @@ function queue()
   -- Fails unless the key is absent or a lock. Returns the holders' fields with
   -- their depths, and the mode if it is a read-write lock of Redisson's.
   function q.vet()
-    local holders, mode, valid = {}, nil, call('hlen', key) <= 100000 or call('exists', base .. ':shares') == 1
+    local holders, mode, valid = {}, nil, call('hlen', key) <= 100000 or call('exists', sharesKey) == 1
     local all = valid and call('hgetall', key) or {}
     for i = 1, #all, 2 do
       if t.redisson and all[i] == 'mode' and (all[i + 1] == 'read' or all[i + 1] == 'write') then
@@ -78,9 +78,9 @@ function queue()
   -- Drops lapsed holders and heads, and reserves the lock for each head that
   -- fits. If anything has moved, the head that is left hears when to look.
   function q.settle(moved)
-    local lock, waiters = survey(), base .. ':queue'
+    local lock = survey()
     while true do
-      local head = call('zrange', waiters, '0', '0')[1]
+      local head = call('zrange', queueKey, '0', '0')[1]
       if not head then
         return lock
       end
@@ -99,7 +99,7 @@ function queue()
         lock.due = lock.shape and math.min(lock.due, left) or left
         lock.shape, lock.used = shape, lock.used + weight
       end
-      call('zrem', waiters, head)
+      call('zrem', queueKey, head)
       if left > 0 and shape == MUTEX and left >= SOON then
         return lock -- nobody else fits, or needs telling
       end
@@ -125,17 +125,16 @@ function queue()
   end
 
   local function join(lock)
-    local waiters = base .. ':queue'
-    local last = score(call('zrange', waiters, '-1', '-1', 'withscores')[2] or 0)
+    local last = score(call('zrange', queueKey, '-1', '-1', 'withscores')[2] or 0)
     call('set', base .. ':' .. owner, waiting(), 'px', PLACE)
-    call('zadd', waiters, format('%d', math.max(last + 1, now())), member())
-    call('pexpire', waiters, PLACE)
-    local rank = call('zcard', waiters) - 1
+    call('zadd', queueKey, format('%d', math.max(last + 1, now())), member())
+    call('pexpire', queueKey, PLACE)
+    local rank = call('zcard', queueKey) - 1
     -- Dead waiters behind a living head would pile up, so each arrival in a
     -- long queue looks at two places.
-    for _, other in ipairs(rank >= 32 and call('zrandmember', waiters, '2') or {}) do
+    for _, other in ipairs(rank >= 32 and call('zrandmember', queueKey, '2') or {}) do
       if call('exists', base .. ':' .. match(other, '^%S+')) == 0 then
-        call('zrem', waiters, other)
+        call('zrem', queueKey, other)
       end
     end
     return { BUSY, lock.due, rank }
@@ -169,12 +168,11 @@ function queue()
   local settled = {}
 
   local function checkIn()
-    local waiters = base .. ':queue'
-    local rank = call('zrank', waiters, member())
+    local rank = call('zrank', queueKey, member())
     if not rank then
       return claim()
     end
-    call('pexpire', waiters, PLACE)
+    call('pexpire', queueKey, PLACE)
     if not call('set', base .. ':' .. owner, waiting(), 'px', PLACE, 'xx') then
       return GONE
     end
@@ -186,7 +184,7 @@ function queue()
     end
     local lock = q.settle()
     settled[key] = true
-    rank = call('zrank', waiters, member())
+    rank = call('zrank', queueKey, member())
     if not rank then
       return claim()
     end
@@ -213,7 +211,7 @@ function queue()
 
   function q.leave(seated)
     if not seated then
-      call('zrem', base .. ':queue', member())
+      call('zrem', queueKey, member())
     end
     q.settle(true)
   end

@@ -11,14 +11,14 @@ function shares()
 
   local function index(id, claim, ms, ...)
     expiries[ms] = expiries[ms] or format('%d', now() / 1000 + ms)
-    call('zadd', base .. ':shares', expiries[ms], member(id, claim), ...)
+    call('zadd', sharesKey, expiries[ms], member(id, claim), ...)
   end
 
   -- The index expires after the hash: a hash without one reads as a mutex.
   local function cover(ms, exactly)
     if exactly or call('pttl', key) < tonumber(ms) then
       call('pexpire', key, ms)
-      call('pexpire', base .. ':shares', ms)
+      call('pexpire', sharesKey, ms)
     end
   end
 
@@ -28,25 +28,24 @@ function shares()
       index(id, claim, ms, '-' .. claim.weight, USED)
     else
       index(id, claim, ms)
-      call('zincrby', base .. ':shares', '-' .. claim.weight, USED)
+      call('zincrby', sharesKey, '-' .. claim.weight, USED)
     end
     cover(ms, fresh)
   end
 
   function layout.vacate(id, claim)
     local held = call('hdel', key, id) == 1
-    local all = base .. ':shares'
-    if call('exists', key, base .. ':queue') == 0 then
-      call('del', all)
+    if call('exists', key, queueKey) == 0 then
+      call('del', sharesKey)
       return held, true
     end
     local ttl = call('pttl', key)
-    if ttl == -2 or call('zrem', all, member(id, claim)) == 1 and score(call('zincrby', all, claim.weight, USED)) >= 0 then
-      call('del', all)
+    if ttl == -2 or call('zrem', sharesKey, member(id, claim)) == 1 and score(call('zincrby', sharesKey, claim.weight, USED)) >= 0 then
+      call('del', sharesKey)
       return held
     end
     -- A long lease that has left must not keep the keys after the others die.
-    local last = held and call('zrange', all, '-1', '-1', 'withscores')[2]
+    local last = held and call('zrange', sharesKey, '-1', '-1', 'withscores')[2]
     local needed = last and math.max(score(last) - now() / 1000, 0) + 1000
     if needed and needed < ttl then
       cover(format('%d', needed), true)
@@ -59,8 +58,8 @@ function shares()
       return nil
     end
     local left = call('pttl', base .. ':' .. id)
-    if left <= 0 or not call('zscore', base .. ':shares', member(id, claim)) then
-      needHere(base .. ':' .. id, base .. ':shares')
+    if left <= 0 or not call('zscore', sharesKey, member(id, claim)) then
+      needHere(base .. ':' .. id, sharesKey)
       return nil
     end
     return left
@@ -76,7 +75,7 @@ function shares()
   -- the next expiry, or nothing if no share is held.
   function layout.survey()
     while true do
-      local first = call('zrange', base .. ':shares', '0', '1', 'withscores')
+      local first = call('zrange', sharesKey, '0', '1', 'withscores')
       if not first[3] then
         return nil
       end
