@@ -114,7 +114,7 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 		{name: "an old depth overwrites a newer one", from: `tonumber\(record\.seq\) > tonumber\(t\.seq\)`, to: `false`, harm: ruleDepth},
 		{name: "a release ignores MinHold", from: `if held and t\.ttl > 0 then`, to: `if false then`, harm: ruleMinHold},
 		{name: "a reservation gets no new token", from: `record\.token = fence\(\)`, to: `record.token = '1'`, harm: ruleTokens},
-		{name: "the queue has no expiry", from: `call\('pexpire', waiters, PLACE\)`, to: ``, harm: ruleExpiry},
+		{name: "the queue has no expiry", from: `call\('pexpire', queueKey, PLACE\)`, to: ``, harm: ruleExpiry},
 		{name: "an offer counts from its arrival", harm: ruleExclusion, arriving: func(c *Client, payload string) string {
 			return offer.ReplaceAllString(payload, fmt.Sprint("offer ", c.now().stamp()))
 		}},

@@ -62,7 +62,7 @@ var (
 	ErrAckSkipped = errors.New("sent before the server's replicas were known")
 )
 
-// AutoReplicas, as Config.Replicas, asks for one acknowledgement from a server
+// AutoReplicas as Config.Replicas asks for one acknowledgement from a server
 // that has replicas.
 const AutoReplicas = -1
 
