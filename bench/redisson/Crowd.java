@@ -39,6 +39,8 @@ public final class Crowd {
   private volatile Long stopped;
 
   public static void main(String[] args) throws Exception {
+    // Netty logs a stack trace for each listener that a quick shutdown cuts off.
+    java.util.logging.LogManager.getLogManager().reset();
     BufferedReader in = new BufferedReader(new InputStreamReader(System.in));
     Crowd crowd = null;
     for (String line; (line = in.readLine()) != null; ) {
