@@ -182,6 +182,33 @@ func TestAShareWhoseLeaseIsGoneBesideALivingOneIsLost(t *testing.T) {
 	})
 }
 
+func TestALongShareThatLeavesTakesItsTimeWithIt(t *testing.T) {
+	contract(t, []lockKind{asReader}, queuedTopologies, func(_ *testing.T, s scene) {
+		a := s.lock(s.client())
+		_, long := a.hold(24 * time.Hour)
+		since := time.Now()
+		_, brief := a.hold(longLease)
+		a.release(long)
+		assert.InDelta(s.t, longLease, a.ttl(), float64(time.Since(since)+leeway))
+		a.release(brief)
+	})
+}
+
+func TestReentryRidesOutAnOutage(t *testing.T) {
+	contract(t, reentrantKinds, oneServer, func(_ *testing.T, s scene) {
+		const timeout = time.Second
+		a, link := s.faulty(leasehold.WithTimeout(timeout), leasehold.WithLease(longLease))
+		ctx, _ := a.hold(longLease)
+		sever(link)
+		inner := a.start(ctx, leasehold.Forever, leasehold.AutoRenew)
+		time.Sleep(timeout * 5 / 2)
+		inner.stillWaits()
+		link.Resume()
+		inner.granted()
+		a.hasDepths("2")
+	})
+}
+
 func TestCloseJustAfterAHandOffLeavesTheWholeLease(t *testing.T) {
 	contract(t, exclusiveKinds, oneServer, func(t *testing.T, s scene) {
 		c := s.client()

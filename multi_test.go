@@ -172,6 +172,9 @@ func TestAWaitingMultiMutexLeavesTheLaterNamesAlone(t *testing.T) {
 		c, link := s.linked()
 		_, h := s.mutexes(s.client(), "a").hold(longLease)
 		waiter := s.mutexes(c, "a", "b").queue()
+		// The first round's release of b may share a batch with the first check-in.
+		first := countOps(link, "take")
+		eventually(t, "the first round is over", func() bool { return first.Load() >= 2 })
 		later := link.HoldReply(faultlink.Contains(opText("take"), c.Mutex("b").Key()))
 		later.Release()
 		checkIns := countOps(link, "take")
