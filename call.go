@@ -214,7 +214,7 @@ func (r *request) Done(a sender.Answer) {
 	reply.sent, reply.replicated = r.sent, a.Replicated
 	repeated := len(k.requests) > 1 && k.flags&flagFirst != 0 && reply.code == codeOK && reply.b == 1
 	switch {
-	case errors.Is(reply.err, errNotALock) && k.id != "" && (k.verb == verbRenew || k.verb == verbDepth || k.verb == verbRelease):
+	case errors.Is(reply.err, errNotALock) && (k.verb == verbRenew || k.verb == verbDepth || k.verb == verbRelease):
 		reply.code, reply.err = codeGone, nil
 	case repeated && !r.known && !r.ran && !r.doubt:
 		// The owner was there before its first request: by way of another entry.

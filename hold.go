@@ -232,7 +232,7 @@ func (h *Hold) Unlock() error {
 		if v == verbRelease {
 			c.courtesy.released(c, g, r.a)
 		}
-		if r.err == nil && r.code == codeGone && !errors.Is(err, ErrLost) && (v == verbRelease || h.vanished(g)) {
+		if r.err == nil && r.code == codeGone && !errors.Is(err, ErrLost) && (v == verbRelease || c.vanished(g)) {
 			err = g.error(errVanished)
 			c.mu.Lock()
 			h.lost = err
@@ -252,8 +252,8 @@ func (h *Hold) Unlock() error {
 
 // vanished takes in that an inner release found no owner, and reports whether
 // that is a loss: the last Unlock may simply have overtaken it.
-func (h *Hold) vanished(g *grant) bool {
-	return errors.Is(h.claim.client.hear(g, 0, reply{code: codeGone}), ErrLost)
+func (c *Client) vanished(g *grant) bool {
+	return errors.Is(c.hear(g, 0, reply{code: codeGone}), ErrLost)
 }
 
 // unlock is Unlock for a hold that must be of this claim's lock and mode.

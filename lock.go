@@ -105,7 +105,7 @@ var errSlipped = &outage{cause: errors.New("one name was lost while the others w
 func (a *acquisition) gather() error {
 	a.hold = newHold(a.ctx, a.claim)
 	a.missing, a.taken, a.early = a.hold.list[:0], nil, nil
-	a.blocked, a.placed, a.slipped = false, false, false
+	a.blocked, a.placed = false, false
 	err := a.reenter()
 	a.slipped = passing(err)
 	if err == nil && len(a.missing) > 0 {
