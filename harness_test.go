@@ -1,7 +1,6 @@
 package leasehold_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"flag"
@@ -23,6 +22,7 @@ import (
 	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/internal/embedded"
 	"github.com/leasehold/leasehold/internal/faultlink"
+	"github.com/leasehold/leasehold/internal/syncbuf"
 	"github.com/leasehold/leasehold/internal/testredis"
 )
 
@@ -160,7 +160,7 @@ type env struct {
 	rdbs []redis.UniversalClient
 	rdb  redis.UniversalClient
 	// logs has what the env's Clients have logged.
-	logs logBuffer
+	logs syncbuf.Buffer
 }
 
 // onEach runs test on each topology, in parallel with all other tests.
@@ -273,24 +273,6 @@ func (e *env) clientOn(rdbs []redis.UniversalClient, opts ...leasehold.Option) *
 	require.NoError(e.t, err)
 	e.t.Cleanup(func() { _ = c.Close() })
 	return c
-}
-
-// A logBuffer collects log output from any goroutine.
-type logBuffer struct {
-	mu  sync.Mutex
-	buf bytes.Buffer
-}
-
-func (b *logBuffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.buf.Write(p)
-}
-
-func (b *logBuffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.buf.String()
 }
 
 // A syncList collects values from any goroutine.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/conformance/internal/rig"
+	"github.com/leasehold/leasehold/internal/syncbuf"
 	"github.com/leasehold/leasehold/internal/testredis"
 )
 
@@ -258,22 +259,7 @@ func calls(s *testredis.Server, command string) int {
 }
 
 // A journal keeps what a Client logs.
-type journal struct {
-	mu   sync.Mutex
-	text strings.Builder
-}
-
-func (j *journal) Write(line []byte) (int, error) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.text.Write(line)
-}
-
-func (j *journal) String() string {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.text.String()
-}
+type journal struct{ syncbuf.Buffer }
 
 func (j *journal) option() leasehold.Option {
 	return leasehold.WithLogger(slog.New(slog.NewTextHandler(j, nil)))

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bytes"
 	"context"
 	"flag"
 	"fmt"
@@ -14,7 +13,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -25,6 +23,7 @@ import (
 
 	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/internal/embedded"
+	"github.com/leasehold/leasehold/internal/syncbuf"
 )
 
 const patience, poll = 30 * time.Second, 10 * time.Millisecond
@@ -137,7 +136,7 @@ type process struct {
 	*exec.Cmd
 	t              *testing.T
 	input          *os.File
-	stdout, stderr buffer
+	stdout, stderr syncbuf.Buffer
 }
 
 type outcome struct {
@@ -204,21 +203,4 @@ func (o outcome) requireOneLine(t *testing.T, status int, why string) {
 	require.Regexp(t, `^leasehold: [^\n]+\n$`, o.stderr)
 	require.Contains(t, o.stderr, why)
 	require.Equal(t, status, o.status, o.stderr)
-}
-
-type buffer struct {
-	mu  sync.Mutex
-	buf bytes.Buffer
-}
-
-func (b *buffer) Write(p []byte) (int, error) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.buf.Write(p)
-}
-
-func (b *buffer) String() string {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return b.buf.String()
 }
