@@ -22,7 +22,6 @@ type call struct {
 	patience time.Duration // set on renewals; see sender.Traits
 	grant    *grant        // set on the calls of an Unlock
 	deadline instant       // for re-sends; if zero, the timeout
-	retried  bool          // a refusal will be followed by another attempt
 	persist  time.Duration // if longer than the timeout, stands in for it
 	sent     instant       // no server has the call before this
 	// then receives the outcome, and must not block. If it is nil, ask does.
@@ -106,6 +105,9 @@ func (c *Client) send(calls ...*call) {
 			}
 		}
 		if len(batch) > 0 {
+			if c.silences != nil {
+				c.silences[i].asked(now)
+			}
 			s.Submit(batch...)
 		}
 	}
@@ -154,11 +156,11 @@ func (k *call) wait(ctx context.Context, stop <-chan struct{}, deadline instant)
 }
 
 // askOne is ask for a call that stands alone.
-func (c *Client) askOne(ctx context.Context, k *call) reply {
+func (c *Client) askOne(ctx context.Context, deadline instant, k *call) reply {
 	if err := c.usable(ctx); err != nil {
 		return reply{err: err}
 	}
-	c.ask(ctx, c.closed, c.now().add(c.timeout), k)
+	c.ask(ctx, c.closed, deadline, k)
 	return k.outcome()
 }
 
@@ -212,6 +214,9 @@ func (r *request) Done(a sender.Answer) {
 	}
 	reply := decode(a.Value)
 	reply.sent, reply.replicated = r.sent, a.Replicated
+	if k.client.silences != nil && !passing(reply.err) {
+		k.client.silences[r.server].answered()
+	}
 	repeated := len(k.requests) > 1 && k.flags&flagFirst != 0 && reply.code == codeOK && reply.b == 1
 	switch {
 	case errors.Is(reply.err, errNotALock) && (k.verb == verbRenew || k.verb == verbDepth || k.verb == verbRelease):

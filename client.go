@@ -26,6 +26,8 @@ type Client struct {
 	config
 	rdbs    []redis.UniversalClient
 	servers []*sender.Sender[*request] // by rdb
+	// silences are those of a quorum's servers.
+	silences []silence
 	// queued is set if waiters queue in Redis. Otherwise they are woken and race.
 	queued  bool
 	start   time.Time

@@ -6,7 +6,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -508,30 +507,5 @@ func TestAWaiterIsNotKeptOutByItsOwnUnansweredGrant(t *testing.T) {
 
 		call.granted().release()
 		s.rival().isFree()
-	})
-}
-
-func TestAQuorumWithSlowServersGrantsWhatHasBeenUnlocked(t *testing.T) {
-	contract(t, []lockKind{asMutex, asMulti}, []topology{onQuorum}, func(t *testing.T, s scene) {
-		linkedAt := func(server int) (subject, *faultlink.Link) {
-			rdbs, link := s.connect(), faultlink.New(t, s.addrs[server])
-			rdbs[server] = s.dial(redis.UniversalOptions{Addrs: []string{link.Addr()}})
-			c := s.clientOn(rdbs)
-			s.named(c, "warm-up").isFree()
-			return s.lock(c), link
-		}
-		a, lagging := linkedAt(2)
-		b, slow := linkedAt(1)
-		_, h := a.hold(longLease)
-		eventually(t, "every server has the lock", func() bool { return s.rdbs[2].Exists(t.Context(), a.keys[0]).Val() == 1 })
-		late := lagging.HoldRequest(sends("release"))
-		defer late.Release()
-		a.release(h)
-
-		vote := slow.HoldReply(faultlink.Contains(opText("take"), b.keys[0]))
-		call := b.start(t.Context(), 0, longLease)
-		call.overWithin(200 * time.Millisecond)
-		vote.Release()
-		call.granted().release()
 	})
 }

@@ -87,16 +87,21 @@ var ownerPattern = regexp.MustCompile(`^[0-9a-fA-F-]{36}:-?[0-9]+(:[a-z]+)*$`)
 
 // ask makes one request about a lock, on behalf of no hold.
 func (l *lock) ask(ctx context.Context, v verb, id string) reply {
-	r := reply{err: l.err}
-	if l.err == nil {
+	if l.err != nil {
+		return reply{err: l.wrap(l.err)}
+	}
+	c := l.client
+	deadline := c.now().add(c.timeout)
+	for votes := (recount{}); ; {
 		k := newCall(v, l.whole(), l.targets[0].key, id)
-		if !l.client.queued {
+		if !c.queued {
 			k.flags |= flagAnnounce
 		}
-		r = l.client.askOne(ctx, k)
+		if r := c.askOne(ctx, deadline, k); !r.split || !votes.again(ctx, c, deadline) {
+			r.err = l.wrap(r.err)
+			return r
+		}
 	}
-	r.err = l.wrap(r.err)
-	return r
 }
 
 // describe reads the reply of inspect in lua/manage.lua.

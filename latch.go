@@ -31,7 +31,7 @@ func (l *Latch) TrySet(ctx context.Context, count int, ttl time.Duration) (bool,
 	c := l.lock.client
 	k := newCall(verbLatchSet, claim{&l.lock, int64(count)}, l.Key(), c.newID())
 	k.ttl = ttl
-	r := c.askOne(ctx, k)
+	r := c.askOne(ctx, c.now().add(c.timeout), k)
 	return r.code == codeOK, l.lock.wrap(r.err)
 }
 

@@ -3,7 +3,6 @@ package leasehold
 import (
 	"context"
 	"errors"
-	"math/rand/v2"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/sender"
@@ -35,13 +34,12 @@ type acquisition struct {
 	// Names are taken in order, and only the first that is missing is waited
 	// for, so holders of several names cannot deadlock.
 	missing []*part
-	taken   []*part // granted in the latest round, and not watched yet
-	early   []*part // granted in earlier rounds, and kept alive since
-	blocked bool    // missing[0] is busy, so the rest can wait
-	placed  bool    // it has a place in the queue
-	offers  bool    // and may start on an offer
-	slipped bool    // what was taken could not be kept; another go may succeed
-	splits  int
+	taken   []*part    // granted in the latest round, and not watched yet
+	early   []*part    // granted in earlier rounds, and kept alive since
+	blocked bool       // missing[0] is busy, so the rest can wait
+	placed  bool       // it has a place in the queue
+	offers  bool       // and may start on an offer
+	slipped bool       // what was taken could not be kept; another go may succeed
 	busy    *lockError // kept, so that a check-in makes no garbage for it
 	tidying []*call    // the releases of the latest round
 }
@@ -134,7 +132,10 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 	if a.placed && a.acceptOffer() {
 		return nil
 	}
-	var one [1]*call
+	var (
+		one   [1]*call
+		votes recount
+	)
 	for len(a.missing) > 0 {
 		a.keepTaken()
 		a.tidying = nil
@@ -153,8 +154,9 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 		c.ask(ctx, c.closed, deadline, calls...)
 
 		var (
-			err error
-			at  = -1 // the first name that was not granted
+			err   error
+			at    = -1 // the first name that was not granted
+			split bool
 		)
 		for i, k := range calls {
 			p, queues := round[i], k.flags&flagQueue != 0
@@ -167,14 +169,19 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 			case r.err == nil && r.code == codeOK && a.granted(p.grant, r):
 				a.taken, a.missing, a.placed, a.blocked = round[:i+1], a.missing[1:], false, false
 			default:
-				at, err = i, a.refused(p, r, queues)
+				at, split, err = i, r.split, a.refused(p, r, queues)
 			}
 		}
-		// A name further on was only tried. Now it is the one to wait for.
-		if err != nil && (at == 0 || !errors.Is(err, ErrBusy) || c.now() >= a.until) {
-			a.keepTaken()
-			return err
+		if err == nil {
+			continue
 		}
+		a.keepTaken()
+		// A name further on was only tried. Now it is the one to wait for.
+		further := at > 0 && errors.Is(err, ErrBusy) && c.now() < a.until
+		if further || split && votes.again(ctx, c, deadline) {
+			continue
+		}
+		return err
 	}
 	return nil
 }
@@ -194,8 +201,7 @@ func (a *acquisition) takeCall(p *part, head bool) *call {
 		k.owner = &p.grant.owner
 		k.flags |= flagFirst
 	}
-	k.retried = a.until > c.now()
-	if a.placed || head && c.queued && k.retried {
+	if a.placed || head && c.queued && a.until > c.now() {
 		k.flags |= flagQueue
 	}
 	if a.resumes != nil {
@@ -262,13 +268,6 @@ func (a *acquisition) refused(p *part, r reply, queues bool) error {
 	} else {
 		a.giveBack(p, false)
 		a.waiter.watch(c.channel(p.target.key, a.kind), p.target.key, r.a)
-	}
-	if r.split {
-		// Rivals that split a quorum all give it back, and wake nobody.
-		a.splits = min(a.splits+1, 10)
-		a.waiter.lookAt(c.now().add(rand.N(time.Millisecond << a.splits)))
-	} else {
-		a.splits = 0
 	}
 	if a.busy == nil || a.busy.name != p.target.name {
 		a.busy = &lockError{a.kind, p.target.name, ErrBusy}

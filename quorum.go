@@ -2,10 +2,13 @@ package leasehold
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"reflect"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -25,6 +28,7 @@ func NewQuorum(rdbs []redis.UniversalClient, opts ...Option) (*Client, error) {
 	if err != nil {
 		return nil, err
 	}
+	c.silences = make([]silence, len(rdbs))
 	if c.redisson {
 		return nil, fmt.Errorf("leasehold: %w", invalid("Redisson's locks live on one server; use New with WithRedisson"))
 	}
@@ -90,50 +94,97 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 	// Whether an owner still holds is known only from a majority. For the other
 	// verbs a majority of answers will do, so a silent server delays nothing.
 	decisive := k.verb == verbRenew || k.verb == verbDepth || k.verb == verbResume
+	looks := k.verb == verbPeek || k.verb == verbInspect
 	agreed, votes := commonest(yes)
+	_, rivalVotes := commonest(no)
 	switch {
-	case k.verb == verbInspect && votes >= majority:
+	case looks && votes >= majority:
 		return agreed, true
-	case k.verb != verbInspect && len(yes) >= majority:
+	case !looks && len(yes) >= majority:
 		// The first number of a resume is the time left, where the least counts.
 		r := slices.MinFunc(yes, func(x, y reply) int { return cmp.Compare(x.a, y.a) })
 		r.sent = slices.MinFunc(yes, func(x, y reply) int { return cmp.Compare(x.sent, y.sent) }).sent
 		return r, true
-	case len(no) > spare:
-		return refusal(no, majority), true
+	case len(no) > spare && (k.verb != verbTake || rivalVotes >= majority):
+		return refusal(no), true
 	case failed > spare || k.open == 0 && decisive:
 		return reply{err: failure}, true
 	case decisive || len(yes)+len(no) < majority:
 		return reply{}, false
 	case k.open > 0 && !graceOver:
 		if k.grace == nil {
-			// The rest could still turn the vote. They get longer if it is final.
-			grace := k.client.timeout / 2
-			if k.retried {
-				grace = k.client.now().sub(k.sent) + 10*time.Millisecond
-			}
-			k.grace = time.AfterFunc(grace, func() {
+			k.grace = time.AfterFunc(k.graceLeft(), func() {
 				k.mu.Lock()
 				k.decide(true)
 			})
 		}
 		return reply{}, false
-	case len(yes) > 0 && (k.verb == verbRelease || k.verb == verbForce || k.verb == verbInspect):
+	case len(yes) > 0 && k.verb != verbTake:
+		agreed.split = looks
 		return agreed, true
 	}
-	return refusal(no, majority), true
+	r := refusal(no)
+	r.split = r.code == codeBusy
+	return r, true
+}
+
+// graceLeft is how long the servers that could still turn the vote are waited
+// for: until each has been silent for half the timeout. k.mu is held.
+func (k *call) graceLeft() time.Duration {
+	c, now := k.client, k.client.now()
+	grace := now.sub(k.sent) + 10*time.Millisecond
+	for i := range k.requests {
+		if !k.requests[i].finished {
+			grace = max(grace, c.timeout/2-c.silences[i].lasted(now))
+		}
+	}
+	return min(grace, cmp.Or(k.deadline, k.tryUntil(now)).sub(now)/2)
+}
+
+// A silence is the time since a server was asked, with no answer to anything since.
+type silence struct{ since atomic.Int64 }
+
+func (s *silence) asked(now instant) { s.since.CompareAndSwap(0, int64(now)) }
+func (s *silence) answered()         { s.since.Store(0) }
+
+func (s *silence) lasted(now instant) time.Duration {
+	return now.sub(cmp.Or(instant(s.since.Load()), now))
+}
+
+// A recount paces the repeats of a request whose vote was split. No owner has
+// the lock then: the servers show rivals that are about to give it back, or what
+// a release or a refused attempt has yet to remove. None of those wakes anybody.
+type recount struct {
+	until  instant
+	rounds int
+}
+
+// again pauses and returns true, until half the time to the deadline is used up.
+func (r *recount) again(ctx context.Context, c *Client, deadline instant) bool {
+	now := c.now()
+	if r.rounds == 0 {
+		r.until = now.add(deadline.sub(now) / 2)
+	}
+	if now >= r.until {
+		return false
+	}
+	r.rounds = min(r.rounds+1, 10)
+	select {
+	case <-time.After(min(rand.N(time.Millisecond<<r.rounds), r.until.sub(now))):
+	case <-ctx.Done(): // which the next request reports
+	case <-c.closed:
+	}
+	return true
 }
 
 // refusal picks the reply that says most: a holder, and its latest expiry.
-func refusal(no []reply, majority int) reply {
+func refusal(no []reply) reply {
 	best := no[0]
 	for _, r := range no {
 		if r.code > best.code || r.code == best.code && r.a > best.a {
 			best = r
 		}
 	}
-	_, votes := commonest(no)
-	best.split = votes < majority
 	return best
 }
 

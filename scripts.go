@@ -205,12 +205,12 @@ type reply struct {
 	sent  instant // of the transmission that it answers
 	// replicated is set if the server's writes need acknowledging.
 	replicated bool
-	// split is set on a quorum's codeBusy if no one owner was seen on a majority.
+	// split is set if a quorum's servers name owners, and no majority the same one.
 	split bool
 	bare  bool
 }
 
-// holder is the owner that a refused take names, or the first that an inspect does.
+// holder is the owner that a refused take names, or the first that a peek or an inspect does.
 func (r reply) holder() string {
 	switch {
 	case r.code == codeBusy && len(r.texts) > 0:

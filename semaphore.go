@@ -44,9 +44,9 @@ func (s *Semaphore) Available(ctx context.Context) (int, error) {
 	if r.err != nil {
 		return 0, r.err
 	}
-	for _, shape := range r.texts {
-		if kind, size := parseShape(shape); kind != l.kind || size != l.size {
-			return 0, l.wrap(errShape(shape))
+	if r.code == codeOK {
+		if kind, size := parseShape(r.texts[0]); kind != l.kind || size != l.size {
+			return 0, l.wrap(errShape(r.texts[0]))
 		}
 	}
 	return int(l.size - r.a), nil

@@ -28,8 +28,7 @@ type waiter struct {
 	owner, channel, key string
 	due                 instant // when the lock may be free without anyone saying so
 	rank                int64
-	retry               instant // when to try again in any case; 0 if not set
-	missed              uint64  // hub.missed before that attempt
+	missed              uint64 // hub.missed before that attempt
 	waited              bool
 
 	ear *ear
@@ -50,7 +49,7 @@ type ear struct {
 // request will see for itself.
 func (w *waiter) mark() {
 	h := &w.lock.client.hub
-	w.missed, w.retry = h.missed.Load(), 0
+	w.missed = h.missed.Load()
 	if w.ear != nil {
 		h.forget(w.ear)
 	}
@@ -69,8 +68,6 @@ func (w *waiter) watch(channel, key string, due int64) {
 		w.due = w.lock.client.now().add(millis(due + 1))
 	}
 }
-
-func (w *waiter) lookAt(at instant) { w.retry = at }
 
 func (w *waiter) takeOffer() (notice, bool) {
 	if w.ear == nil {
@@ -107,8 +104,6 @@ func (w *waiter) await(ctx context.Context, until instant, try func(deadline ins
 			return w.last // too little time to call it an outage
 		case now >= until, !busy && (!passing(err) || !c.reached()):
 			return err
-		case !busy:
-			w.lookAt(now.add(outagePause))
 		}
 		w.last = err
 		if !w.sleep(ctx, until, busy) {
@@ -127,7 +122,7 @@ func (w *waiter) began() {
 
 // sleep returns when there is a reason to try again, or false if the wait has
 // run out first.
-func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
+func (w *waiter) sleep(ctx context.Context, until instant, busy bool) bool {
 	c := w.lock.client
 	w.began()
 	if w.ear == nil {
@@ -135,16 +130,15 @@ func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 	}
 	now := c.now()
 	next := now.add(checkInEvery).floor(grid)
-	if w.retry != 0 {
-		next = min(next, w.retry)
-	}
-	if listen {
+	if busy {
 		place := time.Duration(w.rank) * pollPerPlace
 		if !c.hub.listen(w) {
 			next = min(next, now.add(pollEvery+place))
 		}
 		// Those behind the head look too, in case it has died, but less often.
 		next = min(next, max(w.due, now.add(min(place, 4*grid))))
+	} else {
+		next = min(next, now.add(outagePause))
 	}
 
 	for ; ; now = c.now() {

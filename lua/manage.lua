@@ -49,10 +49,10 @@ local function manage()
     return { OK, left }
   end
 
-  -- Replies with the weight in use, and the shape.
+  -- Replies with the weight in use, the shape, and a mutex's holder.
   function m.peek()
     local lock = q.look()
-    return lock.shape and { OK, lock.used, 0, lock.shape } or GONE
+    return lock.shape and { OK, lock.used, 0, lock.shape, lock.holder and lock.holder.id } or GONE
   end
 
   -- Removes the named owner, or with none every holder. The queue stays.
