@@ -164,6 +164,43 @@ func TestNewClientOnADeposedPrimary(t *testing.T) {
 	assert.ErrorIs(t, try(t, mutex, old.Client(t), "a"), leasehold.ErrUnavailable)
 }
 
+// Cut off from the cluster bus, the old primary serves for a node timeout more.
+func TestNewClientOnADeposedClusterPrimary(t *testing.T) {
+	t.Parallel()
+	d := rig.NewSharded(t)
+	s := d.Shard(oneSlot)
+	rig.Do(t, s.Primary, "config", "set", "cluster-node-timeout", 2*rig.Patience.Milliseconds())
+	old, links := d.Access().Linked(t, d.Servers()...)
+	old.Addrs = []string{s.Primary.Addr()}
+	for server, link := range links {
+		if server != s.Primary {
+			link.Refuse()
+		}
+	}
+	d.Isolate(s)
+	d.Promote(s)
+	awaitAlone(t, s.Primary)
+	take(t, mutex, rig.Access{Topology: rig.Cluster, Addrs: []string{s.Replica.Addr()}}.Client(t, inOneSlot), "a")
+
+	err := try(t, mutex, old.Client(t, inOneSlot), "a")
+	assert.ErrorIs(t, err, leasehold.ErrUnavailable)
+	assert.ErrorContains(t, err, "not acknowledged")
+}
+
+func TestNewClientOnAClusterPrimaryWhoseReplicaHasFailed(t *testing.T) {
+	t.Parallel()
+	d := rig.NewSharded(t)
+	c := admit(t, d.Access(), clusterACL(t), d.Nodes()...).Client(t)
+	s := d.Shard(c.Mutex("a").Key())
+	s.Replica.Kill()
+	rig.Await(t, "the cluster to agree", func() error {
+		nodes := rig.Admin(s.Primary).ClusterNodes(t.Context()).Val()
+		return rig.Want(strings.Contains(nodes, " slave,fail ") || strings.Contains(nodes, " slave,fail,"), nodes)
+	})
+	assert.NoError(t, try(t, mutex, c, "a"))
+	assertNothingDenied(t, s.Primary)
+}
+
 func TestPrimaryWhoseReplicaHasLeft(t *testing.T) {
 	t.Parallel()
 	d := rig.NewPair(t)

@@ -44,7 +44,6 @@ func newLane[O Op](s *Sender[O], rdb redis.UniversalClient) *lane[O] {
 	if c, ok := rdb.(interface{ Options() *redis.Options }); ok && c.Options().ReadTimeout > 0 {
 		l.replicas.timeout = min(l.replicas.timeout, c.Options().ReadTimeout/2)
 	}
-	l.replicas.clustered = s.cluster != nil
 	l.replicas.fixed, l.replicas.histories = s.cfg.Replicas, map[string]*history{}
 	return l
 }

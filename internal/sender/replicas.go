@@ -21,9 +21,8 @@ const (
 
 // replication decides how many acknowledgements a lane's writes need.
 type replication struct {
-	fixed     int           // or AutoReplicas
-	timeout   time.Duration // of one WAIT
-	clustered bool
+	fixed   int           // or AutoReplicas
+	timeout time.Duration // of one WAIT
 
 	mu         sync.Mutex // guards the rest
 	probed     time.Time
@@ -67,9 +66,9 @@ func (r *replication) plan() plan {
 	if time.Since(r.probed) >= probeEvery || p.need == 0 && r.failingOver() {
 		switch {
 		case r.infoDenied:
-		// Sentinels and DNS go on naming a deposed primary for a moment, to
-		// newcomers too. A cluster's node stops serving by itself.
-		case !r.clustered && r.fixed == AutoReplicas && time.Since(r.probed) >= deposedFor:
+		// Sentinels, DNS and a cluster's nodes go on naming a deposed primary
+		// for a moment, to newcomers too.
+		case r.fixed == AutoReplicas && time.Since(r.probed) >= deposedFor:
 			p.probe = ProbePast
 		default:
 			p.probe = ProbeNow
