@@ -190,9 +190,9 @@ func (r *replication) read(report string, v *verdict) bool {
 func (r *replication) observe(server string, hasReplica, promoted bool) {
 	now := time.Now()
 	h := r.histories[server]
-	if h == nil && !promoted {
+	if earlier := r.histories[r.server]; h == nil && !promoted && earlier != nil {
 		// A restart changes the id, and is no proof of being the primary.
-		h = r.histories[r.server]
+		h = &history{left: earlier.left}
 	}
 	if h == nil && hasReplica {
 		h = &history{}
