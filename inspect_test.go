@@ -257,6 +257,26 @@ func TestHolderDetailsAddNoRoundTrip(t *testing.T) {
 }
 
 // Many holds taken at once travel in large batches, and fill several pages of SCAN.
+// A large batch leaves the records for later. With so short a lease, a renewal
+// is always due before the first look at the hold would be.
+func TestInspectShowsTheDetailsOfABriefLeaseTakenUnderLoad(t *testing.T) {
+	onEach(t, oneServer, func(t *testing.T, e *env) {
+		c := e.client(leasehold.WithLease(200 * time.Millisecond))
+		l, _ := asMany.of(c, "a", leasehold.Label("job"))
+		// A busy machine may lose such a hold, and then gets another try.
+		eventually(t, "the holder shows its label", func() bool {
+			_, h, err := l.Lock(t.Context())
+			if err != nil {
+				return false
+			}
+			defer func() { _ = l.Unlock(h) }()
+			bare := e.rdb.Exists(t.Context(), c.Mutex("a").Key()+":"+strings.Join(e.rdb.HKeys(t.Context(), c.Mutex("a").Key()).Val(), "")).Val() == 0
+			holders := inspected(t, c, "a").Holders
+			return bare && len(holders) == 1 && holders[0].Label == "job"
+		})
+	})
+}
+
 func TestListManyWithDetails(t *testing.T) {
 	onEach(t, []topology{onRedis, onCluster, onQuorum}, func(t *testing.T, e *env) {
 		c := e.client(leasehold.WithTimeout(patience))
