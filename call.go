@@ -5,12 +5,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/sender"
 )
+
+// persistEvery is the pause between re-sends that nobody waits for.
+const persistEvery = time.Second
 
 // A call is one operation, sent to every server of the Client and re-sent until
 // it is answered or its deadline passes. One server is a quorum of one.
@@ -22,7 +26,8 @@ type call struct {
 	patience time.Duration // set on renewals; see sender.Traits
 	grant    *grant        // set on the calls of an Unlock
 	deadline instant       // for re-sends; if zero, the timeout
-	persist  time.Duration // if longer than the timeout, stands in for it
+	persist  time.Duration // how long re-sends go on past that, while it has no outcome
+	hurry    time.Duration // set if a split vote will be repeated; see graceLeft
 	sent     instant       // no server has the call before this
 	// then receives the outcome, and must not block. If it is nil, ask does.
 	then func(*call)
@@ -82,8 +87,6 @@ func (k *call) outcome() reply {
 	return r
 }
 
-func (k *call) tryUntil(now instant) instant { return now.add(max(k.client.timeout, k.persist)) }
-
 // send starts the calls and returns at once.
 func (c *Client) send(calls ...*call) {
 	now := c.now()
@@ -93,7 +96,7 @@ func (c *Client) send(calls ...*call) {
 			k.requests = make([]request, len(c.servers))
 		}
 		for i := range k.requests {
-			k.requests[i] = request{call: k, server: i, sent: now, deadline: cmp.Or(k.deadline, k.tryUntil(now))}
+			k.requests[i] = request{call: k, server: i, sent: now, deadline: cmp.Or(k.deadline, now.add(c.timeout))}
 		}
 	}
 	batch := make([]*request, 0, 1)
@@ -155,13 +158,33 @@ func (k *call) wait(ctx context.Context, stop <-chan struct{}, deadline instant)
 	return nil
 }
 
-// askOne is ask for a call that stands alone.
-func (c *Client) askOne(ctx context.Context, deadline instant, k *call) reply {
+// inquire makes n calls that belong to no hold, and returns their replies. One
+// whose vote is split is made again.
+func (c *Client) inquire(ctx context.Context, n int, newCall func(i int) *call) []reply {
+	replies, deadline := make([]reply, n), c.now().add(c.timeout)
 	if err := c.usable(ctx); err != nil {
-		return reply{err: err}
+		return slices.Repeat([]reply{{err: err}}, n)
 	}
-	c.ask(ctx, c.closed, deadline, k)
-	return k.outcome()
+	for votes := (recount{}); ; {
+		var (
+			calls []*call
+			into  []*reply
+		)
+		for i := range replies {
+			if votes.splits == 0 || replies[i].split {
+				calls, into = append(calls, newCall(i)), append(into, &replies[i])
+			}
+		}
+		c.ask(ctx, c.closed, deadline, calls...)
+		split := false
+		for i, k := range calls {
+			*into[i] = k.outcome()
+			split = split || into[i].split
+		}
+		if !split || !votes.again(ctx, c, deadline) {
+			return replies
+		}
+	}
 }
 
 var errSilent = &outage{cause: sender.ErrTimeout}
@@ -251,11 +274,14 @@ func (r *request) fail(err error) {
 		err = k.cause // it says more than that time is up
 	}
 	wanted := !k.decided.Load() || k.verb == verbRelease
+	if k.persist > 0 && !k.decided.Load() {
+		r.deadline = max(r.deadline, min(k.sent.add(k.persist), c.now().add(persistEvery+c.timeout)))
+	}
 	k.mu.Unlock()
 
 	pause := min(time.Duration(r.tries*r.tries)*5*time.Millisecond, 200*time.Millisecond)
 	if c.now().sub(k.sent) > c.timeout { // nobody is waiting for this one
-		pause, wanted = time.Second, wanted && !c.isClosed()
+		pause, wanted = persistEvery, wanted && !c.isClosed()
 	}
 	r.tries++
 	if !wanted || !passing(err) || errors.Is(err, sender.ErrUnacked) || c.now().add(pause) >= r.deadline ||

@@ -90,18 +90,15 @@ func (l *lock) ask(ctx context.Context, v verb, id string) reply {
 	if l.err != nil {
 		return reply{err: l.wrap(l.err)}
 	}
-	c := l.client
-	deadline := c.now().add(c.timeout)
-	for votes := (recount{}); ; {
+	r := l.client.inquire(ctx, 1, func(int) *call {
 		k := newCall(v, l.whole(), l.targets[0].key, id)
-		if !c.queued {
+		if !l.client.queued {
 			k.flags |= flagAnnounce
 		}
-		if r := c.askOne(ctx, deadline, k); !r.split || !votes.again(ctx, c, deadline) {
-			r.err = l.wrap(r.err)
-			return r
-		}
-	}
+		return k
+	})[0]
+	r.err = l.wrap(r.err)
+	return r
 }
 
 // describe reads the reply of inspect in lua/manage.lua.

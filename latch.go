@@ -29,9 +29,11 @@ func (l *Latch) TrySet(ctx context.Context, count int, ttl time.Duration) (bool,
 		return false, l.lock.wrap(err)
 	}
 	c := l.lock.client
-	k := newCall(verbLatchSet, claim{&l.lock, int64(count)}, l.Key(), c.newID())
-	k.ttl = ttl
-	r := c.askOne(ctx, c.now().add(c.timeout), k)
+	r := c.inquire(ctx, 1, func(int) *call {
+		k := newCall(verbLatchSet, claim{&l.lock, int64(count)}, l.Key(), c.newID())
+		k.ttl = ttl
+		return k
+	})[0]
 	return r.code == codeOK, l.lock.wrap(r.err)
 }
 

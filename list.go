@@ -100,22 +100,15 @@ func (l *lister) server(ctx context.Context, rdb redis.Cmdable) error {
 
 func (l *lister) page(ctx context.Context, keys []string, last bool) error {
 	c := l.client
-	var (
-		targets []target
-		calls   []*call
-	)
+	var targets []target
 	anyKind := claim{&lock{client: c, kind: KindMutex, size: 1}, 1}
 	for _, key := range keys {
 		if name, ok := c.nameOf(key); ok && !l.seen[name] {
-			targets, calls = append(targets, target{name, key}), append(calls, newCall(verbInspect, anyKind, key, ""))
+			targets = append(targets, target{name, key})
 		}
 	}
-	if len(calls) == 0 {
-		return nil
-	}
-	c.ask(ctx, c.closed, c.now().add(c.timeout), calls...)
-	for i, k := range calls {
-		r := k.outcome()
+	inspect := func(i int) *call { return newCall(verbInspect, anyKind, targets[i].key, "") }
+	for i, r := range c.inquire(ctx, len(targets), inspect) {
 		info := describe(targets[i], r)
 		switch {
 		case errors.Is(r.err, errNotALock) || r.code == codeGone:

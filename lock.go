@@ -3,6 +3,7 @@ package leasehold
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/sender"
@@ -34,14 +35,15 @@ type acquisition struct {
 	// Names are taken in order, and only the first that is missing is waited
 	// for, so holders of several names cannot deadlock.
 	missing []*part
-	taken   []*part    // granted in the latest round, and not watched yet
-	early   []*part    // granted in earlier rounds, and kept alive since
-	blocked bool       // missing[0] is busy, so the rest can wait
-	placed  bool       // it has a place in the queue
-	offers  bool       // and may start on an offer
-	slipped bool       // what was taken could not be kept; another go may succeed
+	taken   []*part // granted in the latest round, and not watched yet
+	early   []*part // granted in earlier rounds, and kept alive since
+	blocked bool    // missing[0] is busy, so the rest can wait
+	placed  bool    // it has a place in the queue
+	offers  bool    // and may start on an offer
+	slipped bool    // what was taken could not be kept; another go may succeed
+	splits  backoff
 	busy    *lockError // kept, so that a check-in makes no garbage for it
-	tidying []*call    // the releases of the latest round
+	tidying []*call    // the releases of the latest attempt
 }
 
 // acquire takes a claim for the caller of an exported method.
@@ -136,9 +138,8 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 		one   [1]*call
 		votes recount
 	)
-	for len(a.missing) > 0 {
+	for a.tidying = nil; len(a.missing) > 0; {
 		a.keepTaken()
-		a.tidying = nil
 		round := a.missing
 		if a.blocked {
 			round = round[:1]
@@ -154,9 +155,9 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 		c.ask(ctx, c.closed, deadline, calls...)
 
 		var (
-			err   error
-			at    = -1 // the first name that was not granted
-			split bool
+			err    error
+			at     = -1 // the first name that was not granted
+			unsure bool
 		)
 		for i, k := range calls {
 			p, queues := round[i], k.flags&flagQueue != 0
@@ -169,7 +170,8 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 			case r.err == nil && r.code == codeOK && a.granted(p.grant, r):
 				a.taken, a.missing, a.placed, a.blocked = round[:i+1], a.missing[1:], false, false
 			default:
-				at, split, err = i, r.split, a.refused(p, r, queues)
+				at, unsure = i, a.unsure(r)
+				err = a.refused(p, r, queues)
 			}
 		}
 		if err == nil {
@@ -178,12 +180,22 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 		a.keepTaken()
 		// A name further on was only tried. Now it is the one to wait for.
 		further := at > 0 && errors.Is(err, ErrBusy) && c.now() < a.until
-		if further || split && votes.again(ctx, c, deadline) {
+		if further || unsure && votes.again(ctx, c, deadline) {
 			continue
 		}
 		return err
 	}
 	return nil
+}
+
+// unsure reports whether a refusal is too weak to end an attempt. One who may be
+// the holder is enough for a caller that waits, and so will ask again anyway.
+func (a *acquisition) unsure(r reply) bool {
+	if r.code != codeBusy {
+		return false
+	}
+	own := func(release *call) bool { return release.id == r.holder() }
+	return r.unheld || r.split && a.client.now() >= a.until || slices.ContainsFunc(a.tidying, own)
 }
 
 // takeCall asks for one name: an owner's first request, or a check-in.
@@ -201,8 +213,12 @@ func (a *acquisition) takeCall(p *part, head bool) *call {
 		k.owner = &p.grant.owner
 		k.flags |= flagFirst
 	}
-	if a.placed || head && c.queued && a.until > c.now() {
+	waits := a.until > c.now()
+	if a.placed || head && c.queued && waits {
 		k.flags |= flagQueue
+	}
+	if waits {
+		k.hurry = a.splits.span() // it grows, or a far server would never be heard
 	}
 	if a.resumes != nil {
 		a.resumes.rewrite(k, p)
@@ -269,6 +285,11 @@ func (a *acquisition) refused(p *part, r reply, queues bool) error {
 		a.giveBack(p, false)
 		a.waiter.watch(c.channel(p.target.key, a.kind), p.target.key, r.a)
 	}
+	if r.split {
+		a.waiter.lookAt(c.now().add(a.splits.pause()))
+	} else {
+		a.splits = 0
+	}
 	if a.busy == nil || a.busy.name != p.target.name {
 		a.busy = &lockError{a.kind, p.target.name, ErrBusy}
 	}
@@ -293,10 +314,10 @@ func (a *acquisition) giveBack(p *part, announce bool) {
 
 // abandon sends releases that nobody waits for. They go on trying through an
 // outage, since a grant that they miss would keep everyone out for its lease.
-// On a quorum such a grant is a minority's, and keeps nobody out.
+// A quorum's stop once a majority has answered.
 func (a *acquisition) abandon(calls ...*call) {
 	for _, k := range calls {
-		if k.verb == verbRelease && len(a.client.servers) == 1 {
+		if k.verb == verbRelease {
 			k.persist = min(max(a.lease, a.minHold), time.Minute)
 		}
 	}

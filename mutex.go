@@ -67,6 +67,9 @@ func (m *Mutex) IsLocked(ctx context.Context) (bool, error) {
 // next waiter enters at once, while the holder needs about a second to notice.
 // The request is never sent twice, so after [ErrUnavailable] it may have run.
 func (m *Mutex) ForceUnlock(ctx context.Context) (bool, error) {
+	if len(m.lock.client.servers) > 1 {
+		return m.lock.forceEach(ctx)
+	}
 	r := m.lock.ask(ctx, verbForce, "")
 	return r.code == codeOK, r.err
 }

@@ -87,7 +87,7 @@ func (o *owner) arrive(r *request, present bool) {
 		return
 	}
 	c := r.call.client
-	release.deadline = release.call.tryUntil(c.now())
+	release.deadline = c.now().add(c.timeout)
 	if o.depart(release) {
 		c.servers[release.server].Submit(release)
 	}

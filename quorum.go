@@ -96,7 +96,8 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 	decisive := k.verb == verbRenew || k.verb == verbDepth || k.verb == verbResume
 	looks := k.verb == verbPeek || k.verb == verbInspect
 	agreed, votes := commonest(yes)
-	_, rivalVotes := commonest(no)
+	rival, rivalVotes := commonest(no)
+	unheard := len(k.requests) - len(yes) - len(no)
 	switch {
 	case looks && votes >= majority:
 		return agreed, true
@@ -106,7 +107,7 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 		r.sent = slices.MinFunc(yes, func(x, y reply) int { return cmp.Compare(x.sent, y.sent) }).sent
 		return r, true
 	case len(no) > spare && (k.verb != verbTake || rivalVotes >= majority):
-		return refusal(no), true
+		return refusal(no, rival), true
 	case failed > spare || k.open == 0 && decisive:
 		return reply{err: failure}, true
 	case decisive || len(yes)+len(no) < majority:
@@ -121,24 +122,30 @@ func (k *call) tally(graceOver bool) (reply, bool) {
 		return reply{}, false
 	case len(yes) > 0 && k.verb != verbTake:
 		agreed.split = looks
+		if k.verb == verbPeek {
+			agreed.texts = everyHolder(yes)
+		}
 		return agreed, true
 	}
-	r := refusal(no)
+	r := refusal(no, rival)
 	r.split = r.code == codeBusy
+	r.unheld = r.split && rivalVotes+unheard < majority
 	return r, true
 }
 
 // graceLeft is how long the servers that could still turn the vote are waited
-// for: until each has been silent for half the timeout. k.mu is held.
+// for: until each has been silent for half the timeout, unless the call is in a
+// hurry. k.mu is held.
 func (k *call) graceLeft() time.Duration {
 	c, now := k.client, k.client.now()
-	grace := now.sub(k.sent) + 10*time.Millisecond
+	var grace time.Duration
 	for i := range k.requests {
 		if !k.requests[i].finished {
 			grace = max(grace, c.timeout/2-c.silences[i].lasted(now))
 		}
 	}
-	return min(grace, cmp.Or(k.deadline, k.tryUntil(now)).sub(now)/2)
+	grace = max(min(grace, cmp.Or(k.hurry, grace)), now.sub(k.sent)+10*time.Millisecond)
+	return min(grace, cmp.Or(k.deadline, now.add(c.timeout)).sub(now)/2)
 }
 
 // A silence is the time since a server was asked, with no answer to anything since.
@@ -151,41 +158,81 @@ func (s *silence) lasted(now instant) time.Duration {
 	return now.sub(cmp.Or(instant(s.since.Load()), now))
 }
 
-// A recount paces the repeats of a request whose vote was split. No owner has
-// the lock then: the servers show rivals that are about to give it back, or what
-// a release or a refused attempt has yet to remove. None of those wakes anybody.
+// A backoff counts split votes. The servers then mostly show rivals that are
+// about to give the lock back, or what a release or a refused attempt has yet to
+// remove. None of those wakes anybody.
+type backoff int
+
+func (b backoff) span() time.Duration { return time.Millisecond << b }
+
+// pause counts one more, and returns how long to leave before the next vote.
+func (b *backoff) pause() time.Duration {
+	*b = min(*b+1, 10)
+	return rand.N(b.span())
+}
+
+// A recount repeats a split vote within one attempt.
 type recount struct {
 	until  instant
-	rounds int
+	splits backoff
 }
 
 // again pauses and returns true, until half the time to the deadline is used up.
 func (r *recount) again(ctx context.Context, c *Client, deadline instant) bool {
 	now := c.now()
-	if r.rounds == 0 {
+	if r.splits == 0 {
 		r.until = now.add(deadline.sub(now) / 2)
 	}
 	if now >= r.until {
 		return false
 	}
-	r.rounds = min(r.rounds+1, 10)
 	select {
-	case <-time.After(min(rand.N(time.Millisecond<<r.rounds), r.until.sub(now))):
+	case <-time.After(min(r.splits.pause(), r.until.sub(now))):
 	case <-ctx.Done(): // which the next request reports
 	case <-c.closed:
 	}
 	return true
 }
 
-// refusal picks the reply that says most: a holder, and its latest expiry.
-func refusal(no []reply) reply {
+// refusal picks the reply with the latest expiry, and has it name the rival's holder.
+func refusal(no []reply, rival reply) reply {
 	best := no[0]
 	for _, r := range no {
 		if r.code > best.code || r.code == best.code && r.a > best.a {
 			best = r
 		}
 	}
+	best.texts = rival.texts
 	return best
+}
+
+// everyHolder joins the texts of peeks: the shape, then each holder once.
+func everyHolder(peeks []reply) []string {
+	texts := []string{peeks[0].texts[0]}
+	for _, r := range peeks {
+		if !slices.Contains(texts, r.holder()) {
+			texts = append(texts, r.holder())
+		}
+	}
+	return texts
+}
+
+// forceEach is ForceUnlock on a quorum. It names the owners to remove, since a
+// request that reached a slow server late would otherwise remove a successor.
+func (l *lock) forceEach(ctx context.Context) (bool, error) {
+	seen := l.ask(ctx, verbPeek, "")
+	if seen.code != codeOK {
+		return false, seen.err
+	}
+	broke := seen.split // no majority can confirm that
+	for _, owner := range seen.texts[1:] {
+		r := l.ask(ctx, verbForce, owner)
+		if r.err != nil {
+			return false, r.err
+		}
+		broke = broke || r.code == codeOK
+	}
+	return broke, nil
 }
 
 // commonest returns a reply whose holder most servers name, and their number.

@@ -1,6 +1,8 @@
 package leasehold_test
 
 import (
+	"context"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -21,14 +23,39 @@ const (
 	ownerY = "00000000-0000-0000-0000-000000000000:2"
 )
 
-// linkedAt returns a Client that reaches one server of the quorum through a link.
-func (s scene) linkedAt(server int, opts ...leasehold.Option) (*leasehold.Client, *faultlink.Link) {
-	rdbs, link := s.connect(), faultlink.New(s.t, s.addrs[server])
-	rdbs[server] = s.dial(redis.UniversalOptions{Addrs: []string{link.Addr()}})
-	c := s.clientOn(rdbs, opts...)
-	s.named(c, "warm-up").isFree()
+// linkedToAll returns a Client that has heard from every server of the quorum,
+// each through a link.
+func (s scene) linkedToAll(opts ...leasehold.Option) (*leasehold.Client, []*faultlink.Link) {
+	var (
+		rdbs  []redis.UniversalClient
+		links []*faultlink.Link
+	)
+	for _, addr := range s.addrs {
+		link := faultlink.New(s.t, addr)
+		rdbs, links = append(rdbs, s.dial(redis.UniversalOptions{Addrs: []string{link.Addr()}})), append(links, link)
+	}
+	c := s.clientOn(rdbs, append(opts, signalWaits)...)
+	l := s.named(c, "warm-up")
+	l.release(l.holdEverywhere())
 	s.drains()
-	return c, link
+	return c, links
+}
+
+// linkedAt is linkedToAll for a test that needs one of the links.
+func (s scene) linkedAt(server int, opts ...leasehold.Option) (*leasehold.Client, *faultlink.Link) {
+	c, links := s.linkedToAll(opts...)
+	return c, links[server]
+}
+
+// holdEverywhere takes a lock that is free, and returns once every server has it.
+func (l subject) holdEverywhere() *leasehold.Hold {
+	_, h := l.hold(longLease)
+	for _, rdb := range l.e.rdbs {
+		eventually(l.e.t, "every server has the lock", func() bool {
+			return rdb.Exists(l.e.t.Context(), l.keys...).Val() == int64(len(l.keys))
+		})
+	}
+	return h
 }
 
 // seat gives the lock's last name to an owner on one server, until the function
@@ -45,8 +72,7 @@ func TestAQuorumWithSlowServersGrantsWhatHasBeenUnlocked(t *testing.T) {
 		clientA, lagging := s.linkedAt(2)
 		clientB, slow := s.linkedAt(1)
 		a, b := s.lock(clientA), s.lock(clientB)
-		_, h := a.hold(longLease)
-		eventually(t, "every server has the lock", func() bool { return s.rdbs[2].Exists(t.Context(), a.keys[0]).Val() == 1 })
+		h := a.holdEverywhere()
 		late := lagging.HoldRequest(sends("release"))
 		defer late.Release()
 		a.release(h)
@@ -77,22 +103,36 @@ func TestAQuorumDoesNotTakeLeftoversForAHolder(t *testing.T) {
 
 func TestAQuorumDoesNotReportLeftoversAsAHolder(t *testing.T) {
 	t.Parallel()
-	for op, look := range map[string]func(*testing.T, *leasehold.Client) (bool, error){
-		"peek": func(t *testing.T, c *leasehold.Client) (bool, error) { return c.Mutex(lockName).IsLocked(t.Context()) },
-		"inspect": func(t *testing.T, c *leasehold.Client) (bool, error) {
-			info, err := c.Inspect(t.Context(), lockName)
+	for name, way := range map[string]struct {
+		op   string
+		look func(context.Context, *leasehold.Client) (held bool, err error)
+	}{
+		"IsLocked": {"peek", func(ctx context.Context, c *leasehold.Client) (bool, error) {
+			return c.Mutex(lockName).IsLocked(ctx)
+		}},
+		"ForceUnlock": {"peek", func(ctx context.Context, c *leasehold.Client) (bool, error) {
+			return c.Mutex(lockName).ForceUnlock(ctx)
+		}},
+		"Inspect": {"inspect", func(ctx context.Context, c *leasehold.Client) (bool, error) {
+			info, err := c.Inspect(ctx, lockName)
 			return len(info.Holders) > 0, err
-		},
+		}},
+		"List": {"inspect", func(ctx context.Context, c *leasehold.Client) (bool, error) {
+			for _, err := range c.List(ctx, "") {
+				return true, err
+			}
+			return false, nil
+		}},
 	} {
-		runScenes(t, "/"+op, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
+		runScenes(t, "/"+name, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
 			c, link := s.linkedAt(0, leasehold.WithTimeout(patience))
 			l := s.lock(c)
 			vacate := l.seat(0, ownerX)
 			l.seat(1, ownerY)
 
-			asked, answer := countOps(link, op), make(chan bool, 1)
+			asked, answer := countOps(link, way.op), make(chan bool, 1)
 			go func() {
-				held, err := look(t, c)
+				held, err := way.look(t.Context(), c)
 				assert.NoError(t, err)
 				answer <- held
 			}()
@@ -108,15 +148,16 @@ func TestAQuorumThatStaysSplitIsBusy(t *testing.T) {
 	contract(t, quorumKinds, []topology{onQuorum}, func(t *testing.T, s scene) {
 		c := s.client()
 		l := s.lock(c)
-		vacateX, vacateY := l.seat(0, ownerX), l.seat(1, ownerY)
+		l.seat(0, ownerX)
+		l.seat(1, ownerY)
 		l.isBusy()
-		if s.kind == asMutex {
-			locked, err := c.Mutex(lockName).IsLocked(t.Context())
+
+		last := c.Mutex(lockName + strings.Repeat("+", len(l.keys)-1))
+		for _, call := range []func(context.Context) (bool, error){last.IsLocked, last.ForceUnlock} {
+			held, err := call(t.Context())
 			require.NoError(t, err)
-			assert.True(t, locked)
+			assert.True(t, held)
 		}
-		vacateX()
-		vacateY()
 		s.drains()
 	})
 }
@@ -139,16 +180,12 @@ func TestOneOfTheRivalsForAFreeQuorumLockGetsIt(t *testing.T) {
 		// Each is far from all servers but one.
 		var rivals []subject
 		for near := range s.addrs {
-			rdbs := s.connect()
-			for i, addr := range s.addrs {
+			c, links := s.linkedToAll(leasehold.WithTimeout(patience))
+			for i, link := range links {
 				if i != near {
-					link := faultlink.New(t, addr)
 					link.SetLatency(10 * time.Millisecond)
-					rdbs[i] = s.dial(redis.UniversalOptions{Addrs: []string{link.Addr()}})
 				}
 			}
-			c := s.clientOn(rdbs, leasehold.WithTimeout(patience))
-			s.named(c, "warm-up").isFree()
 			rivals = append(rivals, s.lock(c))
 		}
 		for range 5 {
@@ -188,5 +225,114 @@ func TestAQuorumStopsWaitingForAServerThatStaysSilent(t *testing.T) {
 			call.granted().release()
 			return call.ended.Sub(call.began)
 		})
+	})
+}
+
+// Nothing times out here, so a waiter that stood by for the slow server would not enter.
+func TestAQuorumWaiterNeedsNoSlowServer(t *testing.T) {
+	contract(t, quorumKinds, []topology{onQuorum}, func(t *testing.T, s scene) {
+		c, slow := s.linkedAt(2, leasehold.WithTimeout(time.Hour))
+		l := s.lock(c)
+		slow.Silence(faultlink.Both)
+		defer slow.Resume()
+		vacate := l.seat(0, ownerX)
+		waiter := l.queue()
+		vacate()
+		waiter.granted().release()
+	})
+}
+
+func TestAQuorumWaiterHearsAFarServer(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
+		c, far := s.linkedAt(2)
+		l := s.lock(c)
+		far.SetLatency(100 * time.Millisecond)
+		l.seat(0, ownerX)
+		l.enter().release()
+	})
+}
+
+// With one of its two servers out of reach, a holder looks like a split vote.
+func TestAWaitEndsOnTimeBesideAHolderOfABareMajority(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
+		c, link := s.linkedAt(0, leasehold.WithTimeout(patience))
+		l := s.lock(c)
+		l.seat(0, ownerX)
+		l.seat(1, ownerX)
+		link.Silence(faultlink.Both)
+		defer link.Resume()
+		const wait = 300 * time.Millisecond
+		atBest(t, wait+leeway, func() time.Duration {
+			call := l.start(t.Context(), wait, longLease).failed(leasehold.ErrBusy)
+			return call.ended.Sub(call.began)
+		})
+	})
+}
+
+func TestAMultiMutexIsNotRefusedByWhatItGaveBack(t *testing.T) {
+	contract(t, []lockKind{asMulti}, []topology{onQuorum}, func(t *testing.T, s scene) {
+		c, links := s.linkedToAll(leasehold.WithTimeout(patience))
+		l, first := s.lock(c), s.as(asMutex).lock(c)
+		vacate := first.seat(0, ownerX)
+		first.seat(1, ownerY)
+		var late []*faultlink.Rule
+		for _, link := range links[:2] {
+			rule := link.HoldRequest(faultlink.Contains(opText("release"), l.keys[1]))
+			defer rule.Release()
+			late = append(late, rule)
+		}
+		call := l.start(t.Context(), 0, longLease)
+		for _, rule := range late {
+			receive(t, rule.Fired())
+		}
+		vacate()
+		call.overWithin(300 * time.Millisecond)
+		for _, rule := range late {
+			rule.Release()
+		}
+		call.granted().release()
+	})
+}
+
+func TestAQuorumGivesBackAGrantAfterAnOutage(t *testing.T) {
+	contract(t, quorumKinds, []topology{onQuorum}, func(t *testing.T, s scene) {
+		const timeout = time.Second
+		c, links := s.linkedToAll(leasehold.WithTimeout(timeout))
+		l := s.lock(c)
+		for _, link := range links {
+			link.Silence(faultlink.Replies)
+		}
+		call := l.start(t.Context(), 0, longLease)
+		eventually(t, "it is granted", func() bool { return len(l.owners()) == 1 })
+		for _, link := range links {
+			sever(link)
+		}
+		call.failed(leasehold.ErrUnavailable)
+		time.Sleep(timeout * 5 / 2) // by when an Unlock would have given up
+		for _, link := range links {
+			link.Resume()
+		}
+		s.rival().enter().release()
+	})
+}
+
+func TestALateForceUnlockLeavesAQuorumsSuccessorAlone(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
+		onCall, link := s.linkedAt(2, leasehold.WithTimeout(patience))
+		l := s.rival()
+		l.seat(0, ownerX)
+		l.seat(1, ownerX)
+		late := link.HoldRequest(sends("force"))
+		broke, err := onCall.Mutex(lockName).ForceUnlock(t.Context())
+		require.NoError(t, err)
+		require.True(t, broke)
+
+		// A rival's losing share leaves the successor a bare majority.
+		vacate := l.seat(1, ownerY)
+		_, h := l.hold(longLease)
+		arrive(t, late)
+		vacate()
+		s.rival().isBusy()
+		l.release(h)
 	})
 }

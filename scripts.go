@@ -205,9 +205,10 @@ type reply struct {
 	sent  instant // of the transmission that it answers
 	// replicated is set if the server's writes need acknowledging.
 	replicated bool
-	// split is set if a quorum's servers name owners, and no majority the same one.
-	split bool
-	bare  bool
+	// split is set if a quorum's servers name owners, and no majority the same
+	// one. If unheld is too, the servers that have not answered cannot make one.
+	split, unheld bool
+	bare          bool
 }
 
 // holder is the owner that a refused take names, or the first that a peek or an inspect does.

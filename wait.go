@@ -28,7 +28,8 @@ type waiter struct {
 	owner, channel, key string
 	due                 instant // when the lock may be free without anyone saying so
 	rank                int64
-	missed              uint64 // hub.missed before that attempt
+	retry               instant // when to try again in any case; 0 if not set
+	missed              uint64  // hub.missed before that attempt
 	waited              bool
 
 	ear *ear
@@ -49,7 +50,7 @@ type ear struct {
 // request will see for itself.
 func (w *waiter) mark() {
 	h := &w.lock.client.hub
-	w.missed = h.missed.Load()
+	w.missed, w.retry = h.missed.Load(), 0
 	if w.ear != nil {
 		h.forget(w.ear)
 	}
@@ -68,6 +69,8 @@ func (w *waiter) watch(channel, key string, due int64) {
 		w.due = w.lock.client.now().add(millis(due + 1))
 	}
 }
+
+func (w *waiter) lookAt(at instant) { w.retry = at }
 
 func (w *waiter) takeOffer() (notice, bool) {
 	if w.ear == nil {
@@ -104,6 +107,8 @@ func (w *waiter) await(ctx context.Context, until instant, try func(deadline ins
 			return w.last // too little time to call it an outage
 		case now >= until, !busy && (!passing(err) || !c.reached()):
 			return err
+		case !busy:
+			w.lookAt(now.add(outagePause))
 		}
 		w.last = err
 		if !w.sleep(ctx, until, busy) {
@@ -122,7 +127,7 @@ func (w *waiter) began() {
 
 // sleep returns when there is a reason to try again, or false if the wait has
 // run out first.
-func (w *waiter) sleep(ctx context.Context, until instant, busy bool) bool {
+func (w *waiter) sleep(ctx context.Context, until instant, listen bool) bool {
 	c := w.lock.client
 	w.began()
 	if w.ear == nil {
@@ -130,15 +135,16 @@ func (w *waiter) sleep(ctx context.Context, until instant, busy bool) bool {
 	}
 	now := c.now()
 	next := now.add(checkInEvery).floor(grid)
-	if busy {
+	if w.retry != 0 {
+		next = min(next, w.retry)
+	}
+	if listen {
 		place := time.Duration(w.rank) * pollPerPlace
 		if !c.hub.listen(w) {
 			next = min(next, now.add(pollEvery+place))
 		}
 		// Those behind the head look too, in case it has died, but less often.
 		next = min(next, max(w.due, now.add(min(place, 4*grid))))
-	} else {
-		next = min(next, now.add(outagePause))
 	}
 
 	for ; ; now = c.now() {
