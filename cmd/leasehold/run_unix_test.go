@@ -75,7 +75,7 @@ func TestSignalsAreDeliveredOnce(t *testing.T) {
 				p.pidOf("it")
 				kill(t, sign*p.Process.Pid, sig)
 				p.await("it got " + sig.String())
-				// Signals are passed on in order, so a copy would come before this one.
+				// This one is always passed on, and gives a copy the time to show.
 				kill(t, p.Process.Pid, syscall.SIGHUP)
 				p.await("it got hangup")
 				o := p.finish()
@@ -84,6 +84,22 @@ func TestSignalsAreDeliveredOnce(t *testing.T) {
 			})
 		}
 	}
+}
+
+// While leasehold does not run, its signals pile up, and the lower number comes first.
+func TestAGroupSignalIsDeliveredOnceAfterAnother(t *testing.T) {
+	p := newSite(t).script("exec listen it")
+	p.pidOf("it")
+	kill(t, p.Process.Pid, syscall.SIGSTOP)
+	kill(t, -p.Process.Pid, syscall.SIGTERM)
+	p.await("it got terminated")
+	kill(t, p.Process.Pid, syscall.SIGHUP)
+	kill(t, p.Process.Pid, syscall.SIGCONT)
+	p.await("it got hangup")
+	kill(t, p.Process.Pid, syscall.SIGINT)
+	p.await("it got interrupt")
+	o := p.finish()
+	assert.Equal(t, 1, strings.Count(o.stdout, "got terminated"), o.stdout)
 }
 
 func TestSignalEndsTheWait(t *testing.T) {

@@ -31,6 +31,8 @@ func relaySignals() (signals <-chan received, stop func()) {
 	w := startWitness()
 	go func() {
 		defer close(done)
+		// Pending signals come in any order, so a witness may tell of a later one.
+		byGroup := map[syscall.Signal]bool{}
 		for {
 			select {
 			case <-quit:
@@ -39,7 +41,9 @@ func relaySignals() (signals <-chan received, stop func()) {
 			case sig := <-caught:
 				r, previous := received{Number: sig.(syscall.Signal)}, w
 				w = startWitness()
-				r.ByGroup = previous.dismiss() == r.Number
+				byGroup[previous.dismiss()] = true
+				r.ByGroup = byGroup[r.Number]
+				delete(byGroup, r.Number)
 				select {
 				case out <- r:
 				default: // signals that pile up are merged by the system too
