@@ -297,6 +297,9 @@ func (h *Hold) release(calls []*call) ([]*call, error) {
 	var one [1]*Hold
 	over := h.finish(one[:0])
 	c.mu.Unlock()
+	if err != nil {
+		h.cancel(err) // whoever found the loss may not have told yet
+	}
 
 	lost.tell()
 	for _, h := range over {
