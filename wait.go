@@ -103,7 +103,7 @@ func (w *waiter) await(ctx context.Context, until instant, try func(deadline ins
 		}
 		now, busy := c.now(), errors.Is(err, ErrBusy)
 		switch {
-		case w.last != nil && now >= until && passing(err) && now.sub(began) < c.timeout/4:
+		case w.last != nil && now >= until && passing(err) && until.sub(began) < c.timeout/4:
 			return w.last // too little time to call it an outage
 		case now >= until, !busy && (!passing(err) || !c.reached()):
 			return err
