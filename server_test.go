@@ -99,8 +99,8 @@ func TestWhatWaitingCannotMendEndsTheCall(t *testing.T) {
 	onOwnServer(t, layoutKinds, func(t *testing.T, s scene, _ *testredis.Server) {
 		const password = "hunter2-hunter2"
 		s.command("acl", "setuser", "app", "on", ">secret", "~other:*", "+@all")
-		nowhere := faultlink.New(t, s.addrs[0])
-		nowhere.Close()
+		nowhere := testredis.New(t) // its port stays its own
+		nowhere.Kill()
 		for cause, o := range map[string]redis.UniversalOptions{
 			"refused":   {Addrs: []string{nowhere.Addr()}, Password: password},
 			"WRONGPASS": {Addrs: s.addrs, Username: "app", Password: password},

@@ -12,6 +12,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -77,11 +78,7 @@ func start(config string, args []string) (*Server, error) {
 	// Binding is the only test of a port that no other process can overtake.
 	for range 20 {
 		s.port = firstPort + rand.IntN(ports)
-		text := fmt.Sprintf("bind %s\nport %d\ndir %q\n%s", host, s.port, dir, config)
-		if err = os.WriteFile(s.path("redis.conf"), []byte(text), 0o600); err == nil {
-			err = s.launch()
-		}
-		if !errors.Is(err, errPortTaken) {
+		if err = s.settle(config); !errors.Is(err, errPortTaken) {
 			break
 		}
 	}
@@ -91,6 +88,21 @@ func start(config string, args []string) (*Server, error) {
 	}
 	s.admin = s.Client()
 	return s, nil
+}
+
+// settle starts the server on s.port. The UDP port of that number stays bound
+// until Close, so that no other test starts a server there while this one is dead.
+func (s *Server) settle(config string) error {
+	claim, err := net.ListenPacket("udp", s.Addr())
+	if err != nil {
+		return fmt.Errorf("%w: %w", errPortTaken, err)
+	}
+	own(&s.owned, claim)
+	text := fmt.Sprintf("bind %s\nport %d\ndir %q\n%s", host, s.port, s.dir, config)
+	if err := os.WriteFile(s.path("redis.conf"), []byte(text), 0o600); err != nil {
+		return err
+	}
+	return s.launch()
 }
 
 // Addr returns the server's host and port.
