@@ -429,17 +429,19 @@ func TestAWaiterRidesOutAnOutageLongerThanItsPlace(t *testing.T) {
 
 func TestAHolderCutOffIsToldBeforeTheNextEnters(t *testing.T) {
 	inEachOutage(t, allKindsAndMany, linkable, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
-		a, link := s.faulty(withShortLease)
-		ctx, h := a.hold(leasehold.AutoRenew)
-		first := h.Until()
-		eventually(t, "the hold is renewed", func() bool { return h.Until().After(first) })
-		outage(link)
+		s.toldFirst(func(s scene, told func(context.Context)) {
+			a, link := s.faulty(withShortLease)
+			ctx, h := a.hold(leasehold.AutoRenew)
+			first := h.Until()
+			eventually(t, "the hold is renewed", func() bool { return h.Until().After(first) })
+			outage(link)
 
-		next := s.rival().enter()
-		requireOnly(t, context.Cause(ctx), leasehold.ErrLost)
-		link.Resume()
-		requireOnly(t, a.Unlock(h), leasehold.ErrLost)
-		next.release()
+			next := s.rival().enter()
+			told(ctx)
+			link.Resume()
+			requireOnly(t, a.Unlock(h), leasehold.ErrLost)
+			next.release()
+		})
 	})
 }
 
@@ -460,11 +462,13 @@ func TestAHoldSurvivesRenewalsThatFailForHalfALease(t *testing.T) {
 
 func TestARenewalStuckOnOneConnectionGoesOutOnAnother(t *testing.T) {
 	contract(t, layoutKinds, oneServer, func(t *testing.T, s scene) {
-		a, link := s.faulty(withShortLease)
+		const lease = 2 * shortLease
+		// The timeout would free the renewal too, and must not be what does.
+		a, link := s.faulty(leasehold.WithLease(lease), leasehold.WithTimeout(patience))
 		stuck := link.HoldRequest(sends("renew"))
 		ctx, h := a.hold(leasehold.AutoRenew)
 		receive(t, stuck.Fired())
-		outlasts(t, ctx, h, shortLease)
+		outlasts(t, ctx, h, lease)
 		stuck.Release()
 	})
 }

@@ -214,7 +214,12 @@ func TestHandOverKeepsTheLeaseAndItsLimits(t *testing.T) {
 	onEach(t, []topology{onMiniredis, onRedis, onQuorum}, func(t *testing.T, e *env) {
 		c := e.client()
 		_, h := namedKinds[0].hold(t, c, "fixed", time.Hour)
-		eventually(t, "it has aged", func() bool { return inspectedHolder(t, c, "fixed").Age > 300*time.Millisecond })
+		for _, rdb := range e.rdbs {
+			eventually(t, "it has aged", func() bool {
+				ttl := rdb.PTTL(t.Context(), c.Mutex("fixed").Key()).Val()
+				return ttl > 0 && ttl < time.Hour-300*time.Millisecond
+			})
+		}
 		_, h = resumed(t, c, ticketFor(t, h))
 		assert.Less(t, inspectedHolder(t, c, "fixed").Remaining, time.Hour-200*time.Millisecond)
 		assert.Greater(t, time.Until(h.Until()), 50*time.Minute)

@@ -216,7 +216,7 @@ func TestInspectLeavesOutADeadShare(t *testing.T) {
 		c := e.client()
 		_, _, err := c.RWMutex("rw", leasehold.Label("living")).TryRLock(t.Context(), 0, time.Hour)
 		require.NoError(t, err)
-		_, _, err = c.RWMutex("rw", leasehold.Label("dead")).TryRLock(t.Context(), 0, time.Second)
+		_, _, err = c.RWMutex("rw", leasehold.Label("dead")).TryRLock(t.Context(), 0, 2*shortLease)
 		require.NoError(t, err)
 		eventually(t, "one reader is left", func() bool { return len(inspected(t, c, "rw").Holders) == 1 })
 		assert.Equal(t, "living", inspectedHolder(t, c, "rw").Label)

@@ -54,6 +54,9 @@ func TestAMultiMutexTakesAllOfItsNamesOrNone(t *testing.T) {
 			_, h := theirs(name).hold(longLease)
 			for _, wait := range []time.Duration{0, 50 * time.Millisecond} {
 				assert.ErrorContains(t, all.fails(t.Context(), wait, longLease, leasehold.ErrBusy), `"`+name+`"`)
+				for _, other := range threeNames {
+					eventually(t, "the others are given back", func() bool { return other == name || len(ours(other).owners()) == 0 })
+				}
 			}
 			theirs(name).release(h)
 		}

@@ -173,8 +173,11 @@ func TestTheLivingDoNotKeepAKilledShareAlive(t *testing.T) {
 		holder := s.spawn(job).says("holds")
 		share.hasDepths("1", "1")
 		holder.kill()
+		killed := time.Now()
 
-		outlasts(t, ctx, h, shortLease+100*time.Millisecond)
+		eventually(t, "one share is left", func() bool { return len(inspected(t, c, lockName).Holders) == 1 })
+		assert.Less(t, time.Since(killed), shortLease+leeway)
+		require.NoError(t, ctx.Err())
 		whole.isBusy()
 		share.hasDepths("1")
 		share.release(h)

@@ -230,7 +230,7 @@ func TestAQuorumStopsWaitingForAServerThatStaysSilent(t *testing.T) {
 
 // Nothing times out here, so a waiter that stood by for the slow server would not enter.
 func TestAQuorumWaiterNeedsNoSlowServer(t *testing.T) {
-	contract(t, quorumKinds, []topology{onQuorum}, func(t *testing.T, s scene) {
+	contract(t, quorumKinds, []topology{onQuorum}, func(_ *testing.T, s scene) {
 		c, slow := s.linkedAt(2, leasehold.WithTimeout(time.Hour))
 		l := s.lock(c)
 		slow.Silence(faultlink.Both)
@@ -243,7 +243,7 @@ func TestAQuorumWaiterNeedsNoSlowServer(t *testing.T) {
 }
 
 func TestAQuorumWaiterHearsAFarServer(t *testing.T) {
-	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
+	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(_ *testing.T, s scene) {
 		c, far := s.linkedAt(2)
 		l := s.lock(c)
 		far.SetLatency(100 * time.Millisecond)

@@ -311,7 +311,7 @@ func TestRedissonProlongsNoDeadReader(t *testing.T) {
 func TestRedissonDropsLapsedGoReaders(t *testing.T) {
 	besideJava(t, redissonTopologies, func(t *testing.T, e javaEnv) {
 		ctx, id := t.Context(), e.javaReader(time.Hour)
-		e.read(time.Second)
+		e.read(2 * shortLease)
 		eventually(t, "only Java's reader has a timeout key", func() bool { return len(e.keysLike(e.name+"*rwlock_timeout")) == 1 })
 		require.NoError(t, e.read(time.Minute).Unlock())
 		assert.Equal(t, map[string]string{"mode": "read", id: "1"}, e.rdb.HGetAll(ctx, e.name).Val())

@@ -166,11 +166,13 @@ func TestAHandOffStartsBeforeItsClaimIsAnswered(t *testing.T) {
 
 func TestAHandOffThatIsNeverClaimedEndsBeforeTheNextBegins(t *testing.T) {
 	contract(t, oneNameKinds, oneServer, func(t *testing.T, s scene) {
-		c, link := s.linked()
-		waiter := enterOnOffer(t.Context(), s, s.lock(c), link)
-		s.rival().enter()
-		requireOnly(t, context.Cause(waiter.ctx), leasehold.ErrLost)
-		link.Resume()
+		s.toldFirst(func(s scene, told func(context.Context)) {
+			c, link := s.linked()
+			waiter := enterOnOffer(t.Context(), s, s.lock(c), link)
+			s.rival().enter()
+			told(waiter.ctx)
+			link.Resume()
+		})
 	})
 }
 

@@ -162,7 +162,9 @@ func TestTwoThousandWaitersShareAPoolOfTen(t *testing.T) {
 func TestAHundredThousandNamesLeaveNothingForGood(t *testing.T) {
 	const n = 100_000
 	e, _ := privateEnv(t)
-	c := e.client()
+	// With go-redis's buffers, eight connections alone would outweigh the limit below.
+	o := redis.UniversalOptions{Addrs: e.addrs, PipelineReadBufferSize: 4096, PipelineWriteBufferSize: 4096}
+	c := e.clientWith(o, leasehold.WithTimeout(5*time.Second))
 	first := scene{e, asMutex}.lock(c, leasehold.Fenced())
 	token := first.token()
 	heap := func() int64 {
@@ -176,7 +178,7 @@ func TestAHundredThousandNamesLeaveNothingForGood(t *testing.T) {
 	inParallel(t, 256, n, func(i int) error {
 		return c.Mutex(strconv.Itoa(i), leasehold.Fenced()).Do(t.Context(), 0, leasehold.AutoRenew, func(context.Context) error { return nil })
 	})
-	// Half of this is the buffers of the connections. Timers hold more until they fire.
+	// Timers hold more until they fire, at the timeout.
 	eventually(t, "under 20 bytes a name are kept", func() bool { return heap()-before < 20*n })
 
 	keyspace := regexp.MustCompile(`keys=(\d+),expires=(\d+)`).FindStringSubmatch(e.rdb.Info(t.Context(), "keyspace").Val())

@@ -80,22 +80,24 @@ func TestRenewedRenewsAnExplicitLease(t *testing.T) {
 
 func TestAnExplicitLeaseIsFixedAndItsHolderIsToldFirst(t *testing.T) {
 	contract(t, allKinds, allTopologies, func(t *testing.T, s scene) {
-		a, b, began := s.lock(s.client(withShortLease)), s.rival(), time.Now()
-		ctx, h := a.hold(shortLease)
-		until := h.Until()
-		a.hasLease(shortLease, began)
+		s.toldFirst(func(s scene, told func(context.Context)) {
+			a, b, began := s.lock(s.client(withShortLease)), s.rival(), time.Now()
+			ctx, h := a.hold(shortLease)
+			until := h.Until()
+			a.hasLease(shortLease, began)
 
-		next := b.enter()
-		requireOnly(t, context.Cause(ctx), leasehold.ErrLost)
-		assert.True(t, next.ended.After(until))
-		assert.WithinRange(t, next.ended, began.Add(shortLease-time.Millisecond), until.Add(leeway))
-		requireOnly(t, h.Err(), leasehold.ErrLost)
-		assert.Zero(t, h.Until())
+			next := b.enter()
+			told(ctx)
+			assert.True(t, next.ended.After(until))
+			assert.WithinRange(t, next.ended, began.Add(shortLease-time.Millisecond), until.Add(leeway))
+			requireOnly(t, h.Err(), leasehold.ErrLost)
+			assert.Zero(t, h.Until())
 
-		err := a.Unlock(h)
-		requireOnly(t, err, leasehold.ErrLost)
-		assert.ErrorContains(t, err, lockName)
-		assert.Regexp(t, "unlock failed.*"+lockName+".*lost", s.logs.String())
+			err := a.Unlock(h)
+			requireOnly(t, err, leasehold.ErrLost)
+			assert.ErrorContains(t, err, lockName)
+			assert.Regexp(t, "unlock failed.*"+lockName+".*lost", s.logs.String())
+		})
 	})
 }
 
@@ -228,13 +230,15 @@ func TestHoldErrTellsOfAVanishedLockAfterCancellation(t *testing.T) {
 
 func TestMaxHoldStopsRenewal(t *testing.T) {
 	contract(t, allKinds, allTopologies, func(t *testing.T, s scene) {
-		a, b, began := s.lock(s.client(withShortLease), leasehold.MaxHold(shortLease)), s.rival(), time.Now()
-		ctx, _ := a.hold(leasehold.AutoRenew)
-		granted := time.Now()
+		s.toldFirst(func(s scene, told func(context.Context)) {
+			a, b, began := s.lock(s.client(withShortLease), leasehold.MaxHold(shortLease)), s.rival(), time.Now()
+			ctx, _ := a.hold(leasehold.AutoRenew)
+			granted := time.Now()
 
-		next := b.enter()
-		requireOnly(t, context.Cause(ctx), leasehold.ErrLost)
-		assert.WithinRange(t, next.ended, began.Add(shortLease*5/4), granted.Add(2*shortLease+leeway))
+			next := b.enter()
+			told(ctx)
+			assert.WithinRange(t, next.ended, began.Add(shortLease*5/4), granted.Add(2*shortLease+leeway))
+		})
 	})
 }
 

@@ -159,7 +159,7 @@ func TestQuorumLateGrantIsGivenBack(t *testing.T) {
 	access, links := rig.Direct(servers...).Linked(t, servers...)
 	c := warm(t, access, leasehold.WithTimeout(rig.Patience))
 	awaitNoLocks(t, servers...)
-	late := links[servers[0]].HoldRequest(faultlink.Contains("{late}"))
+	late := links[servers[0]].HoldRequest(faultlink.Contains("\r\ntake ", "{late}"))
 	h := take(t, mutex, c, "late")
 	receive(t, "the request", late.Fired())
 	require.NoError(t, h.Unlock())

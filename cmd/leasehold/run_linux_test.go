@@ -130,10 +130,14 @@ func TestCtrlCEndsTheCallingScript(t *testing.T) {
 
 func TestJobControlAndPipelines(t *testing.T) {
 	p := newSite(t).terminal("-i")
-	p.press(`$RUN -- sh -c 'echo re""ady; read x; echo "read $x"; exit 7'` + "\n")
-	p.await("ready")
+	p.press(`$RUN -- sh -c 'echo "sh i""s $$"; read x; echo "read $x"; exit 7'` + "\n")
+	stat := fmt.Sprintf("/proc/%d/stat", p.pidOf("sh"))
 	p.press("\x1a")
 	p.await("Stopped")
+	eventually(t, "the command has stopped reading", func() bool {
+		text, _ := os.ReadFile(stat)
+		return strings.Contains(string(text), ") T ")
+	})
 	p.press("fg; echo status $?\nhello\n")
 	p.await("read hello")
 	p.await("status 7")

@@ -65,9 +65,9 @@ func (s *site) outlast(name string, lease time.Duration) {
 
 func TestLeaseIsRenewed(t *testing.T) {
 	s := newSite(t)
-	p := s.command("run", "job", "--lease", "2s", "--", self, "play", "listen", "it").start()
+	p := s.command("run", "job", "--lease", "4s", "--", self, "play", "listen", "it").start()
 	pid := p.pidOf("it")
-	s.outlast("job", 2*time.Second)
+	s.outlast("job", 4*time.Second)
 	assert.Equal(t, outcome{stdout: fmt.Sprintf("it is %d\n", pid)}, p.finish())
 	assert.Empty(t, s.inspect("job").Holders)
 }

@@ -114,11 +114,11 @@ func TestSignalEndsTheWait(t *testing.T) {
 
 func TestRenewalGoesOnWhileASignalledCommandWindsDown(t *testing.T) {
 	s := newSite(t)
-	p := s.script("exec listen it", "--lease", "2s")
+	p := s.script("exec listen it", "--lease", "4s")
 	p.pidOf("it")
 	kill(t, p.Process.Pid, syscall.SIGTERM)
 	p.await("it got terminated")
-	s.outlast("job", 2*time.Second)
+	s.outlast("job", 4*time.Second)
 	assert.Zero(t, p.finish().status)
 	assert.Empty(t, s.inspect("job").Holders)
 }
@@ -174,10 +174,10 @@ func TestCommandEndsBeforeTheLeaseDoes(t *testing.T) {
 		t.Run(cause, func(t *testing.T) {
 			s := newSite(t)
 			link := faultlink.New(t, s.addr)
-			// The slow way in starts the lease late in Redis, which is this test's margin on a busy machine.
-			link.SetLatency(600 * time.Millisecond)
 			p := s.script(family, "--lease", "8s", "--redis", link.Addr()+"?protocol=2&disable_identity=true")
 			it, child := p.pidOf("it"), p.pidOf("child")
+			// The slow way in renews the lease late in Redis, which is this test's margin on a busy machine.
+			link.SetLatency(800 * time.Millisecond)
 			eventually(t, "it has renewed", func() bool {
 				holder := s.inspect("job").Holders[0]
 				return holder.Age+holder.Remaining > 9*time.Second
