@@ -281,7 +281,7 @@ func TestALateAcquireBringsNoLockBack(t *testing.T) {
 
 func TestALateRenewalShortensNothingAndBringsNoLockBack(t *testing.T) {
 	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
-		const lease = 2 * shortLease
+		const lease = 4 * shortLease // half of it is spent on the two that are held
 		a, link := s.faulty(leasehold.WithLease(lease))
 		renewal := sends(fmt.Sprint("renew ", lease.Milliseconds()))
 		first, second := link.HoldRequest(renewal), link.HoldRequest(renewal)

@@ -256,7 +256,6 @@ func TestHolderDetailsAddNoRoundTrip(t *testing.T) {
 	})
 }
 
-// Many holds taken at once travel in large batches, and fill several pages of SCAN.
 // A large batch leaves the records for later. With so short a lease, a renewal
 // is always due before the first look at the hold would be.
 func TestInspectShowsTheDetailsOfABriefLeaseTakenUnderLoad(t *testing.T) {
@@ -277,6 +276,7 @@ func TestInspectShowsTheDetailsOfABriefLeaseTakenUnderLoad(t *testing.T) {
 	})
 }
 
+// Many holds taken at once travel in large batches, and fill several pages of SCAN.
 func TestListManyWithDetails(t *testing.T) {
 	onEach(t, []topology{onRedis, onCluster, onQuorum}, func(t *testing.T, e *env) {
 		c := e.client(leasehold.WithTimeout(patience))
