@@ -26,7 +26,7 @@ type call struct {
 	patience time.Duration // set on renewals; see sender.Traits
 	grant    *grant        // set on the calls of an Unlock
 	deadline instant       // for re-sends; if zero, the timeout
-	persist  time.Duration // how long re-sends go on past that, while it has no outcome
+	persist  time.Duration // how long re-sends go on past that, until it has cleared
 	hurry    time.Duration // set if a split vote will be repeated; see graceLeft
 	sent     instant       // no server has the call before this
 	// then receives the outcome, and must not block. If it is nil, ask does.
@@ -56,6 +56,7 @@ type request struct {
 	known    bool   // the server may know the owner from an earlier call
 	ran      bool   // an earlier transmission did
 	variant  *terms // if they differ from the call's
+	unheard  bool   // it needed no sending, as the server was never reached
 	finished bool
 	identity string
 	reply    reply
@@ -178,7 +179,10 @@ func (c *Client) inquire(ctx context.Context, n int, newCall func(i int) *call) 
 		c.ask(ctx, c.closed, deadline, calls...)
 		split := false
 		for i, k := range calls {
-			*into[i] = k.outcome()
+			// A recount that runs out of time leaves the answer before it.
+			if r := k.outcome(); !into[i].split || !passing(r.err) {
+				*into[i] = r
+			}
 			split = split || into[i].split
 		}
 		if !split || !votes.again(ctx, c, deadline) {
@@ -264,6 +268,18 @@ func (r *request) Done(a sender.Answer) {
 	}
 }
 
+// cleared reports whether a majority is up and rid of the owner, so that what a
+// release has missed keeps nobody out. k.mu is held.
+func (k *call) cleared() bool {
+	n := 0
+	for i := range k.requests {
+		if r := &k.requests[i]; r.finished && r.reply.err == nil && !r.unheard {
+			n++
+		}
+	}
+	return n >= k.client.majority()
+}
+
 // fail sends the request again if that can help, and finishes it if not.
 func (r *request) fail(err error) {
 	k, c := r.call, r.call.client
@@ -274,7 +290,7 @@ func (r *request) fail(err error) {
 		err = k.cause // it says more than that time is up
 	}
 	wanted := !k.decided.Load() || k.verb == verbRelease
-	if k.persist > 0 && !k.decided.Load() {
+	if k.persist > 0 && !k.cleared() {
 		r.deadline = max(r.deadline, min(k.sent.add(k.persist), c.now().add(persistEvery+c.timeout)))
 	}
 	k.mu.Unlock()
@@ -300,7 +316,7 @@ func (r *request) finish(outcome reply) {
 	if k.verb == verbRelease {
 		defer k.client.active.Add(-1)
 	} else if k.owner != nil {
-		k.owner.arrive(r, r.ran)
+		k.owner.arrive(r, outcome.err == nil)
 	}
 	k.mu.Lock()
 	r.finished, r.reply = true, outcome

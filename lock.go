@@ -137,6 +137,7 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 	var (
 		one   [1]*call
 		votes recount
+		weak  error // the refusal that this round recounts
 	)
 	for a.tidying = nil; len(a.missing) > 0; {
 		a.keepTaken()
@@ -174,16 +175,20 @@ func (a *acquisition) try(ctx context.Context, deadline instant) error {
 				err = a.refused(p, r, queues)
 			}
 		}
-		if err == nil {
-			continue
+		if err != nil {
+			a.keepTaken()
 		}
-		a.keepTaken()
+		switch {
 		// A name further on was only tried. Now it is the one to wait for.
-		further := at > 0 && errors.Is(err, ErrBusy) && c.now() < a.until
-		if further || unsure && votes.again(ctx, c, deadline) {
-			continue
+		case err == nil, at > 0 && errors.Is(err, ErrBusy) && c.now() < a.until:
+			weak = nil
+		case unsure && votes.again(ctx, c, deadline):
+			weak = err
+		case weak != nil && at == 0 && passing(err):
+			return weak // only the recount ran out of time
+		default:
+			return err
 		}
-		return err
 	}
 	return nil
 }
@@ -314,7 +319,6 @@ func (a *acquisition) giveBack(p *part, announce bool) {
 
 // abandon sends releases that nobody waits for. They go on trying through an
 // outage, since a grant that they miss would keep everyone out for its lease.
-// A quorum's stop once a majority has answered.
 func (a *acquisition) abandon(calls ...*call) {
 	for _, k := range calls {
 		if k.verb == verbRelease {

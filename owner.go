@@ -19,6 +19,7 @@ type owner struct {
 type trace struct {
 	flying  int32    // first requests that are not finished
 	present bool     // the server may know the owner
+	heard   bool     // it has answered a first request
 	stray   bool     // a first request went unanswered, and may still arrive
 	parked  *request // the release, held back so as not to overtake it
 }
@@ -61,6 +62,7 @@ func (o *owner) depart(r *request) bool {
 	switch {
 	case seen.flying > 0:
 	case !seen.present:
+		r.unheard = !seen.heard
 		r.finish(reply{code: codeGone})
 	default:
 		if seen.stray {
@@ -74,11 +76,12 @@ func (o *owner) depart(r *request) bool {
 }
 
 // arrive notes what a finished first request has left, and lets the release go.
-func (o *owner) arrive(r *request, present bool) {
+func (o *owner) arrive(r *request, heard bool) {
 	o.mu.Lock()
 	t := &o.traces[r.server]
 	t.flying--
-	t.present = t.present || present || r.doubt
+	t.present = t.present || r.ran || r.doubt
+	t.heard = t.heard || heard
 	t.stray = t.stray || r.doubt
 	release := t.parked
 	t.parked = nil

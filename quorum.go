@@ -219,18 +219,21 @@ func everyHolder(peeks []reply) []string {
 
 // forceEach is ForceUnlock on a quorum. It names the owners to remove, since a
 // request that reached a slow server late would otherwise remove a successor.
-func (l *lock) forceEach(ctx context.Context) (bool, error) {
-	seen := l.ask(ctx, verbPeek, "")
-	if seen.code != codeOK {
-		return false, seen.err
-	}
-	broke := seen.split // no majority can confirm that
-	for _, owner := range seen.texts[1:] {
-		r := l.ask(ctx, verbForce, owner)
-		if r.err != nil {
-			return false, r.err
+func (l *lock) forceEach(ctx context.Context) (broke bool, err error) {
+	// A hand-over, or an Unlock under MinHold, may rename the owner meanwhile.
+	for tries := 0; !broke && tries < 3; tries++ {
+		seen := l.ask(ctx, verbPeek, "")
+		if seen.code != codeOK {
+			return false, seen.err
 		}
-		broke = broke || r.code == codeOK
+		broke = seen.split // no majority can confirm that
+		for _, owner := range seen.texts[1:] {
+			r := l.ask(ctx, verbForce, owner)
+			if r.err != nil {
+				return false, r.err
+			}
+			broke = broke || r.code == codeOK
+		}
 	}
 	return broke, nil
 }

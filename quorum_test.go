@@ -13,6 +13,7 @@ import (
 
 	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/internal/faultlink"
+	"github.com/leasehold/leasehold/internal/testredis"
 )
 
 var quorumKinds = []lockKind{asMutex, asMulti}
@@ -313,6 +314,88 @@ func TestAQuorumGivesBackAGrantAfterAnOutage(t *testing.T) {
 			link.Resume()
 		}
 		s.rival().enter().release()
+	})
+}
+
+// The one grant that is left keeps everyone out, since the third server is down.
+func TestAQuorumBesideADeadServerGivesBackAGrantAfterAnOutage(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
+		const timeout = time.Second
+		dead, link := testredis.New(t), faultlink.New(t, s.addrs[1])
+		dead.Kill()
+		lockVia := func(second string, opts ...leasehold.Option) subject {
+			var rdbs []redis.UniversalClient
+			for _, addr := range []string{s.addrs[0], second, dead.Addr()} {
+				rdbs = append(rdbs, s.dial(redis.UniversalOptions{Addrs: []string{addr}}))
+			}
+			c := s.clientOn(rdbs, opts...)
+			s.named(c, "warm-up").isFree()
+			return s.lock(c)
+		}
+		l := lockVia(link.Addr(), leasehold.WithTimeout(timeout))
+		link.Silence(faultlink.Replies)
+		call := l.start(t.Context(), 0, longLease)
+		eventually(t, "it is granted", func() bool { return len(l.owners()) == 1 })
+		sever(link)
+		call.failed(leasehold.ErrUnavailable)
+		time.Sleep(4 * timeout)
+		link.Resume()
+		lockVia(s.addrs[1]).enter().release()
+	})
+}
+
+func TestASplitVoteStandsIfItsRecountGoesUnanswered(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
+		c, links := s.linkedToAll(leasehold.WithTimeout(4 * time.Second))
+		l := s.lock(c)
+		l.seat(0, ownerX)
+		l.seat(1, ownerY)
+		// holdSecond keeps each server from the second request of an operation.
+		holdSecond := func(op string) {
+			for _, link := range links {
+				n, match := 0, sends(op)
+				t.Cleanup(link.HoldRequest(func(request []byte) bool {
+					if !match(request) {
+						return false
+					}
+					n++
+					return n == 2
+				}).Release)
+			}
+		}
+		holdSecond("peek")
+		locked, err := c.Mutex(lockName).IsLocked(t.Context())
+		require.NoError(t, err)
+		assert.True(t, locked)
+		holdSecond("take")
+		l.isBusy()
+	})
+}
+
+func TestForceUnlockOnAQuorumFollowsARenamedOwner(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
+		onCall, links := s.linkedToAll(leasehold.WithTimeout(patience))
+		l := s.lock(s.client(), leasehold.MinHold(longLease))
+		h := l.holdEverywhere()
+		var late []*faultlink.Rule
+		for _, link := range links {
+			late = append(late, link.HoldRequest(sends("force")))
+		}
+		answer := make(chan bool, 1)
+		go func() {
+			broke, err := onCall.Mutex(lockName).ForceUnlock(t.Context())
+			assert.NoError(t, err)
+			answer <- broke
+		}()
+		for _, rule := range late {
+			receive(t, rule.Fired())
+		}
+		l.release(h)
+		for _, rule := range late {
+			rule.Release()
+		}
+		assert.True(t, receive(t, answer))
+		s.rival().isFree()
 	})
 }
 
