@@ -245,7 +245,8 @@ func awaitNoLocks(t *testing.T, servers ...*testredis.Server) {
 			keys, err := rig.Admin(s).Keys(t.Context(), "*").Result()
 			assert.NoError(c, err)
 			assert.Empty(c, slices.DeleteFunc(keys, func(key string) bool {
-				return strings.HasSuffix(key, ":token") || rig.Admin(s).Get(t.Context(), key).Val() == "x"
+				return strings.HasSuffix(key, ":token") || strings.Contains(key, "leasehold-alone:") ||
+					rig.Admin(s).Get(t.Context(), key).Val() == "x"
 			}))
 		}
 	}, defaultLease/3, 20*time.Millisecond)

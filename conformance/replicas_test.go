@@ -201,6 +201,38 @@ func TestNewClientOnAClusterPrimaryWhoseReplicaHasFailed(t *testing.T) {
 	assertNothingDenied(t, s.Primary)
 }
 
+// Each primary keeps its note in a slot of its own, whichever lock is asked for.
+func TestOnlyTheFirstNewcomersWaitOnAClusterWithoutItsReplicas(t *testing.T) {
+	t.Parallel()
+	d := rig.NewSharded(t)
+	access := admit(t, d.Access(), clusterACL(t), d.Nodes()...)
+	first := access.Client(t)
+	names := map[*testredis.Server][]string{}
+	for i := range 30 {
+		name := strconv.Itoa(i)
+		primary := d.Shard(first.Mutex(name).Key()).Primary
+		names[primary] = append(names[primary], name)
+	}
+	for _, s := range d.Shards() {
+		rig.Do(t, s.Replica, "config", "set", "masterauth", "wrong")
+		rig.Do(t, s.Primary, "client", "kill", "type", "replica")
+		awaitAlone(t, s.Primary)
+	}
+
+	var waiters []*waiter
+	for _, s := range d.Shards() {
+		assert.ErrorIs(t, try(t, mutex, first, names[s.Primary][0]), leasehold.ErrUnavailable)
+		waiters = append(waiters, wait(t, mutex, first, names[s.Primary][0]))
+	}
+	for _, w := range waiters {
+		w.entered(t)
+	}
+	for _, s := range d.Shards() {
+		assert.NoError(t, try(t, mutex, access.Client(t), names[s.Primary][1]))
+	}
+	assertNothingDenied(t, d.Primaries...)
+}
+
 func TestPrimaryWhoseReplicaHasLeft(t *testing.T) {
 	t.Parallel()
 	d := rig.NewPair(t)
