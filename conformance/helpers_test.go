@@ -235,7 +235,7 @@ func handOff(t *testing.T, contests []contest) {
 	}
 }
 
-// awaitNoLocks waits until no server has a key, but for token counters and
+// awaitNoLocks waits until no server has a key, but for notes, token counters and
 // tombstones, which outlive a lock by design. It gives up well within
 // defaultLease, so a grant that merely lapses does not pass.
 func awaitNoLocks(t *testing.T, servers ...*testredis.Server) {
