@@ -31,8 +31,8 @@ func repositoryFiles(t *testing.T, ext string) map[string]string {
 	return files
 }
 
+// It is not parallel, since the compiler would upset the other tests' leases.
 func TestCodeInDocsCompiles(t *testing.T) {
-	t.Parallel()
 	squeeze := func(code string) string { return strings.Join(strings.Fields(code), " ") }
 	var sources []string
 	for _, code := range repositoryFiles(t, ".go") {

@@ -8,6 +8,7 @@ import (
 	"log/slog"
 	"os"
 	"runtime"
+	"runtime/debug"
 	"slices"
 	"strings"
 	"sync"
@@ -40,7 +41,12 @@ func TestMain(m *testing.M) {
 		return
 	}
 	// Most tests sleep on a lease, so far more can run at once than there are cores.
-	if err := flag.Set("test.parallel", "128"); err != nil {
+	// Under the race detector so many would starve their embedded servers.
+	parallel := "128"
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		parallel = "48"
+	}
+	if err := flag.Set("test.parallel", parallel); err != nil {
 		panic(err)
 	}
 	logging.Disable()

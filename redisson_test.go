@@ -55,10 +55,12 @@ func (e javaEnv) javaReader(timeout time.Duration) (id string) {
 	ctx, id := e.t.Context(), uuid.NewString()+":7"
 	require.NoError(e.t, e.rdb.HSet(ctx, e.name, "mode", "read", id, 1).Err())
 	if timeout > 0 {
-		// One script, so that both get the same expiry.
+		// One reading of the clock, which may run during a script, gives both the same expiry.
 		keys := []string{e.name, "{" + e.name + "}:" + id + ":rwlock_timeout:1"}
-		const script = `redis.call('set', KEYS[2], 1, 'px', ARGV[1])
-			if redis.call('pttl', KEYS[1]) < tonumber(ARGV[1]) then redis.call('pexpire', KEYS[1], ARGV[1]) end
+		const script = `local time = redis.call('time')
+			local at = string.format('%d', time[1] * 1000 + math.floor(time[2] / 1000) + ARGV[1])
+			redis.call('set', KEYS[2], 1, 'pxat', at)
+			if redis.call('pttl', KEYS[1]) < tonumber(ARGV[1]) then redis.call('pexpireat', KEYS[1], at) end
 			return 1`
 		require.NoError(e.t, e.rdb.Eval(ctx, script, keys, timeout.Milliseconds()).Err())
 	}
