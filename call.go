@@ -240,7 +240,7 @@ func (r *request) Done(a sender.Answer) {
 		return
 	}
 	reply := decode(a.Value)
-	reply.sent, reply.replicated = r.sent, a.Replicated
+	reply.sent, reply.twinned = r.sent, a.Replicated || r.doubt || r.ran
 	if k.client.silences != nil && !passing(reply.err) {
 		k.client.silences[r.server].answered()
 	}

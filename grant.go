@@ -18,6 +18,7 @@ type grant struct {
 	renewed    bool
 	claimed    bool // false while it rests on a reservation
 	bare       bool // Redis has no record of it yet; see lua/plain.lua
+	twinned    bool // two servers may know it, so an offer may be a deposed one's
 	lost       error
 
 	heard      instant // when the latest confirmed request was sent

@@ -39,7 +39,6 @@ type acquisition struct {
 	early   []*part // granted in earlier rounds, and kept alive since
 	blocked bool    // missing[0] is busy, so the rest can wait
 	placed  bool    // it has a place in the queue
-	offers  bool    // and may start on an offer
 	slipped bool    // what was taken could not be kept; another go may succeed
 	splits  backoff
 	busy    *lockError // kept, so that a check-in makes no garbage for it
@@ -251,7 +250,8 @@ func (a *acquisition) acceptOffer() bool {
 	offer, ok := a.waiter.takeOffer()
 	g, now := a.missing[0].grant, a.client.now()
 	sent := fromStamp(offer.n)
-	if !ok || !a.offers || offer.owner != g.id || sent > now || safeUntil(sent, placeLease).sub(now) < offerMargin {
+	allowed := a.lease >= placeLease && a.minHold == 0 && len(a.targets) == 1 && !g.twinned
+	if !ok || !allowed || offer.owner != g.id || sent > now || safeUntil(sent, placeLease).sub(now) < offerMargin {
 		return false
 	}
 	g.token = offer.token
@@ -265,6 +265,7 @@ func (a *acquisition) acceptOffer() bool {
 // for again at once.
 func (a *acquisition) refused(p *part, r reply, queues bool) error {
 	c := a.client
+	p.grant.twinned = p.grant.twinned || r.twinned || r.err != nil
 	switch {
 	case r.err != nil:
 		if !inDoubt(r.err) {
@@ -284,7 +285,6 @@ func (a *acquisition) refused(p *part, r reply, queues bool) error {
 	a.blocked = true
 	if queues {
 		a.placed = true
-		a.offers = a.lease >= placeLease && a.minHold == 0 && !r.replicated && len(a.targets) == 1
 		a.waiter.expect(p.grant.id, p.target.key, r.a, r.b)
 	} else {
 		a.giveBack(p, false)

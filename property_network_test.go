@@ -23,6 +23,8 @@ import (
 // protocol assumes less than a tombstone's minute.
 const simLongestDelay = 6 * time.Second
 
+const simOutage = 3500 * time.Millisecond
+
 var simOwner = regexp.MustCompile(`[0-9a-f-]{36}:\d+`)
 
 // simNumber returns the number of an owner, or 0 for "".
@@ -52,6 +54,7 @@ type simLink struct {
 	heardAt  time.Time     // when that answer came
 	channel  string
 	inbox    net.Conn
+	cutUntil time.Time
 }
 
 // A simFate is what becomes of one transmission.
@@ -70,8 +73,10 @@ func (l *simLink) dice(salt string) *rand.Rand {
 // cut reports whether the link is in an outage, which lasts long enough for
 // places and leases to lapse.
 func (l *simLink) cut() bool {
-	window := (l.world.elapsed() + time.Duration(l.index)*700*time.Millisecond) / (3500 * time.Millisecond)
-	return rand.New(rand.NewPCG(l.world.seed, uint64(window)<<8|uint64(l.index))).Float64() < l.world.faults/2
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	window := (l.world.elapsed() + time.Duration(l.index)*700*time.Millisecond) / simOutage
+	return time.Now().Before(l.cutUntil) || rand.New(rand.NewPCG(l.world.seed, uint64(window)<<8|uint64(l.index))).Float64() < l.world.faults/2
 }
 
 // simUpTo returns a delay of whole microseconds, more often short than long.
@@ -189,10 +194,15 @@ func (l *simLink) publish(channel, payload string) {
 		w.count("messages repeated")
 		delays = append(delays, simUpTo(r, simLongestDelay))
 	}
+	// The worst moment for an outage is between an offer and its claim.
+	cuts := strings.Contains(payload, " offer ") && r.Float64() < w.faults
 	for _, delay := range delays {
 		time.AfterFunc(time.Until(time.Now().Truncate(time.Microsecond).Add(delay+time.Duration(100*l.index+98))), func() {
 			l.mu.Lock()
 			inbox := l.inbox
+			if cuts {
+				l.cutUntil = time.Now().Add(simOutage)
+			}
 			l.mu.Unlock()
 			// A connection that has closed loses the message.
 			_, _ = io.WriteString(inbox, proto.Strings("message", channel, w.arriving(l.client, payload)))

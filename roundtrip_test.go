@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"net"
 	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -189,5 +191,37 @@ func TestAShortLeaseOrMinHoldWaitsForItsClaim(t *testing.T) {
 			waiter.granted().release()
 			eventually(t, "the lock is free", func() bool { return l.ttl() == 0 })
 		}
+	})
+}
+
+// After a failover, a request can have a place on both servers, while the inbox
+// still hears from the old one.
+func TestAnOfferFromAFormerServerLetsNobodyIn(t *testing.T) {
+	contract(t, oneNameKinds, []topology{onMiniredis}, func(t *testing.T, former scene) {
+		current := scene{newEnv(t, onMiniredis), former.kind}
+		current.prefix = former.prefix
+		link := faultlink.New(t, former.addrs[0])
+		var addr atomic.Value
+		addr.Store(link.Addr())
+		c := former.clientWith(redis.UniversalOptions{Addrs: former.addrs, Dialer: func(ctx context.Context, network, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, network, addr.Load().(string))
+		}}, signalWaits)
+		l := former.lock(c)
+		_, h := former.rival().hold(longLease)
+		first := l.queue()
+		former.awaitListener()
+		inTurn(t, h, first)
+
+		_, stale := former.rival().hold(longLease)
+		_, h = current.rival().hold(longLease)
+		addr.Store(current.addrs[0])
+		link.DropReply(sends("take"))
+		for range few { // for the other connections in the pool
+			link.DropRequest(sends("take"))
+		}
+		waiter := l.queue()
+		require.NoError(t, stale.Unlock())
+		waiter.overWithin(500 * time.Millisecond)
+		inTurn(t, h, waiter)
 	})
 }

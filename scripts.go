@@ -203,8 +203,9 @@ type reply struct {
 	texts []string
 	err   error
 	sent  instant // of the transmission that it answers
-	// replicated is set if the server's writes need acknowledging.
-	replicated bool
+	// twinned is set if another server may have the request too: a replica, or
+	// one that got an earlier transmission.
+	twinned bool
 	// split is set if a quorum's servers name owners, and no majority the same
 	// one. If unheld is too, the servers that have not answered cannot make one.
 	split, unheld bool
