@@ -297,7 +297,7 @@ func TestAMultiMutexIsNotRefusedByWhatItGaveBack(t *testing.T) {
 
 func TestAQuorumGivesBackAGrantAfterAnOutage(t *testing.T) {
 	contract(t, quorumKinds, []topology{onQuorum}, func(t *testing.T, s scene) {
-		const timeout = time.Second
+		const timeout = 2 * time.Second
 		c, links := s.linkedToAll(leasehold.WithTimeout(timeout))
 		l := s.lock(c)
 		for _, link := range links {
@@ -320,7 +320,7 @@ func TestAQuorumGivesBackAGrantAfterAnOutage(t *testing.T) {
 // The one grant that is left keeps everyone out, since the third server is down.
 func TestAQuorumBesideADeadServerGivesBackAGrantAfterAnOutage(t *testing.T) {
 	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
-		const timeout = time.Second
+		const timeout = 2 * time.Second
 		dead, link := testredis.New(t), faultlink.New(t, s.addrs[1])
 		dead.Kill()
 		lockVia := func(second string, opts ...leasehold.Option) subject {
@@ -338,7 +338,7 @@ func TestAQuorumBesideADeadServerGivesBackAGrantAfterAnOutage(t *testing.T) {
 		eventually(t, "it is granted", func() bool { return len(l.owners()) == 1 })
 		sever(link)
 		call.failed(leasehold.ErrUnavailable)
-		time.Sleep(4 * timeout)
+		time.Sleep(3 * timeout)
 		link.Resume()
 		lockVia(s.addrs[1]).enter().release()
 	})

@@ -31,27 +31,36 @@ local function replicas()
   -- How long the server has been seen without the replica that it once had. A
   -- client that has not been watching cannot tell whether that replica has just
   -- deposed it, so the first to look leaves a note for those after it.
-  local function alone(report)
-    -- A replica asks with PSYNC; a backup by redis-cli does not.
-    local syncs = match(call('info', 'commandstats'), 'cmdstat_psync:calls=([1-9]%d*)')
-    if not syncs or deserted() then
-      return nil
-    end
-    local note, since = find(ARGV[3] .. 'leasehold-alone:' .. match(report, 'master_replid:(%x+)') .. ':' .. syncs .. ':')
+  -- The note's name changes whenever a replica comes or goes.
+  local function alone(report, syncs)
+    local id, connected = match(report, 'master_replid:(%x+)'), match(report, 'connected_slaves:(%d+)')
+    local note, since = find(ARGV[3] .. format('leasehold-alone:%s:%s:%s:', id, syncs, connected))
     since = type(since) == 'string' and tonumber(since) or now()
     redis.pcall('set', note, format('%d', since), 'ex', '3600')
     return math.max(now() - since, 0) / 1000
+  end
+
+  -- The time since a restart, if that is recent and from a snapshot that was made
+  -- beside a replica. It leaves a second id, as a promotion does, but the server
+  -- has never followed another.
+  local function restarted(report)
+    if report:find('master_replid2:0*[1-9a-f]') and call('info', 'stats'):find('total_net_repl_input_bytes:0%s') then
+      local seconds = math.max(match(call('info', 'server'), 'uptime_in_seconds:(%d+)') - 1, 0)
+      return seconds < 15 and seconds * 1000
+    end
   end
 
   local r = {}
 
   function r.report(newcomer)
     local report = call('info', 'replication')
-    if newcomer and report:find('repl_backlog_active:1') and not report:find('state=online') then
-      local ms = alone(report)
-      return ms and report .. format('alone_ms:%d\r\n', ms) or report
+    if report:find('state=online') or not report:find('repl_backlog_active:1') then
+      return report
     end
-    return report
+    -- A replica asks with PSYNC; a backup by redis-cli does not.
+    local syncs = match(call('info', 'commandstats'), 'cmdstat_psync:calls=([1-9]%d*)')
+    local ms = restarted(report) or newcomer and syncs and not deserted() and alone(report, syncs)
+    return report .. format('psyncs:%s\r\nalone_ms:%s\r\n', syncs or '', ms and format('%d', ms) or '')
   end
 
   return r

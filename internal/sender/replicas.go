@@ -1,6 +1,7 @@
 package sender
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -17,6 +18,9 @@ const (
 	probeEvery = 100 * time.Millisecond
 	// A server whose last replica has just left may have been deposed by it.
 	deposedFor = 15 * time.Second
+	// unwatched is a pause in which a replica may have come and taken over. It
+	// exceeds the time between the checks of a hold.
+	unwatched = 2 * time.Second
 )
 
 // replication decides how many acknowledgements a lane's writes need.
@@ -29,6 +33,7 @@ type replication struct {
 	known      bool
 	need       int
 	server     string              // the replication id that last answered
+	psyncs     string              // how often replicas had asked it to sync, if it had none
 	histories  map[string]*history // by replication id
 	infoDenied bool
 	waitDenied bool
@@ -178,10 +183,21 @@ func (r *replication) read(report string, v *verdict) bool {
 	}
 	server := field(report, "master_replid")
 	v.replaced = r.server != "" && r.server != server
-	promoted := strings.Trim(field(report, "master_replid2"), "0") != ""
-	if ms, err := strconv.Atoi(field(report, "alone_ms")); err == nil {
-		r.histories[server] = &history{left: time.Now().Add(-time.Duration(ms) * time.Millisecond)}
+	former, psyncs, now := field(report, "master_replid2"), field(report, "psyncs"), time.Now()
+	promoted := strings.Trim(former, "0") != ""
+	successor, pause := promoted && server != r.server, now.Sub(r.probed)
+	if successor {
+		// A later connection may yet lead to the server that this one has replaced.
+		r.histories[former] = cmp.Or(r.histories[former], &history{})
+		r.histories[former].seen = now
 	}
+	if ms, err := strconv.Atoi(field(report, "alone_ms")); err == nil {
+		r.histories[server] = &history{left: now.Add(-time.Duration(ms) * time.Millisecond)}
+	} else if !successor && psyncs != "" && psyncs != r.psyncs && pause >= unwatched && pause < deposedFor {
+		// A replica has come and gone. After a longer pause, alone_ms tells.
+		r.histories[server] = &history{left: now}
+	}
+	r.psyncs = psyncs
 	// A replica that is still loading its first copy can acknowledge nothing.
 	r.observe(server, strings.Contains(report, "state=online"), promoted)
 	return true

@@ -88,8 +88,10 @@ type Probe int
 // The probes.
 const (
 	ProbeNone Probe = iota
-	ProbeNow        // INFO replication
-	// ProbePast adds the line alone_ms, if the server has had a replica and has none.
+	// ProbeNow is INFO replication. A server that has had a replica and has none
+	// adds the lines psyncs and alone_ms, which may be empty.
+	ProbeNow
+	// ProbePast has it find out alone_ms for a client that has not been watching.
 	ProbePast
 )
 
