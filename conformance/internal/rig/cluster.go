@@ -113,17 +113,25 @@ func view(node *testredis.Server) (string, error) {
 		lines = append(lines, fmt.Sprintln(addr, fields[2:4], fields[7:]))
 	}
 	slices.Sort(lines)
-	return strings.Join(lines, ""), err
+	return strings.Join(lines, "") + epoch(node), err
 }
 
-// AwaitOwner returns once every node knows that slot is owner's.
+// epoch is the highest that a node has heard of. One that is behind when it takes
+// a slot picks a number that is in use, and may lose the slot again.
+func epoch(node *testredis.Server) string {
+	_, rest, _ := strings.Cut(Admin(node).ClusterInfo(context.Background()).Val(), "cluster_current_epoch:")
+	number, _, _ := strings.Cut(rest, "\r")
+	return number
+}
+
+// AwaitOwner returns once every node knows that slot is owner's, and its new epoch.
 func (c *Sharded) AwaitOwner(slot int, owner *testredis.Server) {
 	Await(c.tb, "a slot's move to be known", func() (err error) {
 		for _, node := range c.Nodes() {
 			ranges := Admin(node).ClusterSlots(context.Background()).Val() //nolint:staticcheck // Redis 6.2 has no CLUSTER SHARDS
 			err = errors.Join(err, Want(slices.ContainsFunc(ranges, func(r redis.ClusterSlot) bool {
 				return r.Start <= slot && slot <= r.End && r.Nodes[0].Addr == owner.Addr()
-			}), ranges))
+			}), ranges), Want(epoch(node) == epoch(owner), "an old epoch"))
 		}
 		return err
 	})
