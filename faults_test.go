@@ -147,7 +147,7 @@ func TestAGrantIsGivenBackAfterALongOutage(t *testing.T) {
 
 func TestAnOutageWithinOneAttemptLeavesTheLeaseWhole(t *testing.T) {
 	contract(t, allKinds, linkable, func(t *testing.T, s scene) {
-		a, link := s.faulty(leasehold.WithTimeout(patience), leasehold.WithLease(longLease))
+		a, link := s.faulty(withPatience, leasehold.WithLease(longLease))
 		sever(link)
 		call := a.start(t.Context(), 0, longLease)
 		time.Sleep(3 * time.Second)
@@ -243,7 +243,7 @@ func TestAGrantThatCannotBeGivenBackIsNeverRenewed(t *testing.T) {
 
 func TestAGrantThatOutlastsItsLeaseGivesNoHold(t *testing.T) {
 	contract(t, allKindsAndMany, linkable, func(t *testing.T, s scene) {
-		a, link := s.faulty(leasehold.WithTimeout(patience))
+		a, link := s.faulty(withPatience)
 		reply := link.HoldReply(sends("take"))
 		call := a.start(t.Context(), 0, 200*time.Millisecond)
 		receive(t, reply.Fired())
@@ -464,7 +464,7 @@ func TestARenewalStuckOnOneConnectionGoesOutOnAnother(t *testing.T) {
 	contract(t, layoutKinds, oneServer, func(t *testing.T, s scene) {
 		const lease = 2 * shortLease
 		// The timeout would free the renewal too, and must not be what does.
-		a, link := s.faulty(leasehold.WithLease(lease), leasehold.WithTimeout(patience))
+		a, link := s.faulty(leasehold.WithLease(lease), withPatience)
 		stuck := link.HoldRequest(sends("renew"))
 		ctx, h := a.hold(leasehold.AutoRenew)
 		receive(t, stuck.Fired())

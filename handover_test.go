@@ -194,7 +194,7 @@ func TestHandOverIsNotUndoneByALateFirstRequest(t *testing.T) {
 	onEach(t, oneServer, func(t *testing.T, e *env) {
 		// The read times out in time for the request to be sent again.
 		link := faultlink.New(t, e.addrs[0])
-		first := e.clientWith(redis.UniversalOptions{Addrs: []string{link.Addr()}, ReadTimeout: time.Second}, leasehold.WithTimeout(patience))
+		first := e.clientWith(redis.UniversalOptions{Addrs: []string{link.Addr()}, ReadTimeout: time.Second}, withPatience)
 		second := e.client()
 		_, h := namedKinds[0].hold(t, first, "warm-up", time.Hour)
 		require.NoError(t, h.Unlock())

@@ -279,7 +279,7 @@ func TestInspectShowsTheDetailsOfABriefLeaseTakenUnderLoad(t *testing.T) {
 // Many holds taken at once travel in large batches, and fill several pages of SCAN.
 func TestListManyWithDetails(t *testing.T) {
 	onEach(t, []topology{onRedis, onCluster, onQuorum}, func(t *testing.T, e *env) {
-		c := e.client(leasehold.WithTimeout(patience))
+		c := e.client(withPatience)
 		want := map[string]int{}
 		var wg sync.WaitGroup
 		for i := range 700 {

@@ -25,7 +25,11 @@ const (
 	lockName = "order:42"
 )
 
-var withShortLease = leasehold.WithLease(shortLease)
+var (
+	withShortLease = leasehold.WithLease(shortLease)
+	// withPatience is for tests in which no request is meant to time out.
+	withPatience = leasehold.WithTimeout(patience)
+)
 
 // A locker is what every kind of lock can do.
 type locker interface {

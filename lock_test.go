@@ -44,7 +44,7 @@ func TestAHoldExcludesOthersUntilUnlock(t *testing.T) {
 
 func TestGoroutinesThatShareALockValueTakeTurns(t *testing.T) {
 	contract(t, exclusiveKinds, allTopologies, func(t *testing.T, s scene) {
-		takeTurns(t, t.Context(), 50, s.lock(s.client()))
+		takeTurns(t, t.Context(), 50, s.lock(s.client(withPatience)))
 		s.drains()
 	})
 }

@@ -65,9 +65,9 @@ func TestAMultiMutexTakesAllOfItsNamesOrNone(t *testing.T) {
 }
 
 func TestOppositeOrdersDoNotDeadlock(t *testing.T) {
-	onMultiMutex(t, func(t *testing.T, s scene, _, theirs func(...string) subject) {
-		c := s.client()
-		takeTurns(t, t.Context(), 24, s.mutexes(c, "a", "b"), theirs("b", "a"), s.mutexes(c, "c", "b", "b"), theirs("b"))
+	onMultiMutex(t, func(t *testing.T, s scene, _, _ func(...string) subject) {
+		c, d := s.client(withPatience), s.client(withPatience)
+		takeTurns(t, t.Context(), 24, s.mutexes(c, "a", "b"), s.mutexes(d, "b", "a"), s.mutexes(c, "c", "b", "b"), s.mutexes(d, "b"))
 		s.drains()
 	})
 }

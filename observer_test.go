@@ -77,7 +77,7 @@ func TestObserverSeesOneOutcomeForEachCall(t *testing.T) {
 		// call makes one call, does meanwhile once it waits, and returns what was observed.
 		call := func(wait, lease time.Duration, meanwhile func(cancel func())) *eventLog {
 			var log eventLog
-			c := e.client(leasehold.WithObserver(&log), leasehold.WithTimeout(patience))
+			c := e.client(leasehold.WithObserver(&log), withPatience)
 			ctx, cancel := context.WithCancel(t.Context())
 			defer cancel()
 			done := make(chan error, 1)

@@ -90,7 +90,7 @@ func TestAQuorumWithSlowServersGrantsWhatHasBeenUnlocked(t *testing.T) {
 // heard. Between them they can cover a majority.
 func TestAQuorumDoesNotTakeLeftoversForAHolder(t *testing.T) {
 	contract(t, quorumKinds, []topology{onQuorum}, func(t *testing.T, s scene) {
-		c, link := s.linkedAt(0, leasehold.WithTimeout(patience))
+		c, link := s.linkedAt(0, withPatience)
 		l := s.lock(c)
 		vacate := l.seat(0, ownerX)
 		l.seat(1, ownerY)
@@ -126,7 +126,7 @@ func TestAQuorumDoesNotReportLeftoversAsAHolder(t *testing.T) {
 		}},
 	} {
 		runScenes(t, "/"+name, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
-			c, link := s.linkedAt(0, leasehold.WithTimeout(patience))
+			c, link := s.linkedAt(0, withPatience)
 			l := s.lock(c)
 			vacate := l.seat(0, ownerX)
 			l.seat(1, ownerY)
@@ -181,7 +181,7 @@ func TestOneOfTheRivalsForAFreeQuorumLockGetsIt(t *testing.T) {
 		// Each is far from all servers but one.
 		var rivals []subject
 		for near := range s.addrs {
-			c, links := s.linkedToAll(leasehold.WithTimeout(patience))
+			c, links := s.linkedToAll(withPatience)
 			for i, link := range links {
 				if i != near {
 					link.SetLatency(10 * time.Millisecond)
@@ -256,7 +256,7 @@ func TestAQuorumWaiterHearsAFarServer(t *testing.T) {
 // With one of its two servers out of reach, a holder looks like a split vote.
 func TestAWaitEndsOnTimeBesideAHolderOfABareMajority(t *testing.T) {
 	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
-		c, link := s.linkedAt(0, leasehold.WithTimeout(patience))
+		c, link := s.linkedAt(0, withPatience)
 		l := s.lock(c)
 		l.seat(0, ownerX)
 		l.seat(1, ownerX)
@@ -272,7 +272,7 @@ func TestAWaitEndsOnTimeBesideAHolderOfABareMajority(t *testing.T) {
 
 func TestAMultiMutexIsNotRefusedByWhatItGaveBack(t *testing.T) {
 	contract(t, []lockKind{asMulti}, []topology{onQuorum}, func(t *testing.T, s scene) {
-		c, links := s.linkedToAll(leasehold.WithTimeout(patience))
+		c, links := s.linkedToAll(withPatience)
 		l, first := s.lock(c), s.as(asMutex).lock(c)
 		vacate := first.seat(0, ownerX)
 		first.seat(1, ownerY)
@@ -374,7 +374,7 @@ func TestASplitVoteStandsIfItsRecountGoesUnanswered(t *testing.T) {
 
 func TestForceUnlockOnAQuorumFollowsARenamedOwner(t *testing.T) {
 	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
-		onCall, links := s.linkedToAll(leasehold.WithTimeout(patience))
+		onCall, links := s.linkedToAll(withPatience)
 		l := s.lock(s.client(), leasehold.MinHold(longLease))
 		h := l.holdEverywhere()
 		var late []*faultlink.Rule
@@ -401,7 +401,7 @@ func TestForceUnlockOnAQuorumFollowsARenamedOwner(t *testing.T) {
 
 func TestALateForceUnlockLeavesAQuorumsSuccessorAlone(t *testing.T) {
 	contract(t, []lockKind{asMutex}, []topology{onQuorum}, func(t *testing.T, s scene) {
-		onCall, link := s.linkedAt(2, leasehold.WithTimeout(patience))
+		onCall, link := s.linkedAt(2, withPatience)
 		l := s.rival()
 		l.seat(0, ownerX)
 		l.seat(1, ownerX)

@@ -35,7 +35,7 @@ type javaEnv struct {
 
 func besideJava(t *testing.T, topologies []topology, test func(t *testing.T, e javaEnv)) {
 	onEach(t, topologies, func(t *testing.T, e *env) {
-		c, err := leasehold.New(e.connect()[0], leasehold.WithRedisson(), leasehold.WithTimeout(patience),
+		c, err := leasehold.New(e.connect()[0], leasehold.WithRedisson(), withPatience,
 			leasehold.WithLogger(slog.New(slog.DiscardHandler)))
 		require.NoError(t, err)
 		t.Cleanup(func() { _ = c.Close() })
