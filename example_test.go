@@ -313,3 +313,47 @@ func ExampleValueKey() {
 	// You have just posted that.
 	// posted: goodbye
 }
+
+func ExampleHold_HandOver() {
+	locks, stop := exampleClient()
+	defer stop()
+	ctx := context.Background()
+	_, hold, err := locks.Mutex("export").Lock(ctx)
+	if err != nil {
+		log.Panic(err)
+	}
+
+	ticket, err := hold.HandOver(ctx) // send it along with the job
+	if err != nil {
+		log.Panic(err)
+	}
+
+	// In the worker:
+	ctx, hold, err = locks.Resume(ctx, ticket)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer hold.Unlock()
+
+	fmt.Println(locks.Mutex("export").IsHeld(ctx))
+	// Output: true
+}
+
+func ExampleClient_List() {
+	locks, stop := exampleClient()
+	defer stop()
+	ctx := context.Background()
+	if _, _, err := locks.Mutex("order:42", leasehold.Label("checkout")).Lock(ctx); err != nil {
+		log.Panic(err)
+	}
+
+	for info, err := range locks.List(ctx, "order:") {
+		if err != nil {
+			log.Panic(err)
+		}
+		for _, holder := range info.Holders {
+			fmt.Println(info.Name, holder.Label, len(info.Waiters))
+		}
+	}
+	// Output: order:42 checkout 0
+}

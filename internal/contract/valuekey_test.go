@@ -1,4 +1,4 @@
-package leasehold_test
+package contract
 
 import (
 	"context"
@@ -203,7 +203,7 @@ func TestValueKeyRefusesATypeAtOnce(t *testing.T) {
 		Steps []struct{ done func() }
 	}
 	for want, declare := range map[string]func(){
-		"func() from another, at leasehold_test.request.Steps.done": func() { leasehold.ValueKey[request]() },
+		"func() from another, at contract.request.Steps.done": func() { leasehold.ValueKey[request]() },
 		"one chan int":       func() { leasehold.ValueKey[map[chan int]string]() },
 		"one uintptr":        func() { leasehold.ValueKey[map[string]*uintptr]() },
 		"one unsafe.Pointer": func() { leasehold.ValueKey[[2]unsafe.Pointer]() },
@@ -251,7 +251,7 @@ func TestValueKeyRefusesTwoTypesOfOneName(t *testing.T) {
 	type id int
 	_, err := key(id(1))
 	require.ErrorIs(t, err, leasehold.ErrInvalid)
-	require.ErrorContains(t, err, "both called leasehold_test.id")
+	require.ErrorContains(t, err, "both called contract.id")
 }
 
 func TestValueKeyMatchesEqualityOfRandomValues(t *testing.T) {

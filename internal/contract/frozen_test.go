@@ -1,6 +1,6 @@
 //go:build unix
 
-package leasehold_test
+package contract
 
 import (
 	"fmt"

@@ -1,9 +1,8 @@
-package leasehold_test
+package contract
 
 import (
 	"context"
 	"fmt"
-	"log"
 	"os"
 	"strings"
 	"sync"
@@ -461,23 +460,4 @@ func TestBreakLeavesOtherReadersAndLetsTheWaiterIn(t *testing.T) {
 		}
 		assert.NoError(t, receive(t, entered))
 	})
-}
-
-func ExampleClient_List() {
-	locks, stop := exampleClient()
-	defer stop()
-	ctx := context.Background()
-	if _, _, err := locks.Mutex("order:42", leasehold.Label("checkout")).Lock(ctx); err != nil {
-		log.Panic(err)
-	}
-
-	for info, err := range locks.List(ctx, "order:") {
-		if err != nil {
-			log.Panic(err)
-		}
-		for _, holder := range info.Holders {
-			fmt.Println(info.Name, holder.Label, len(info.Waiters))
-		}
-	}
-	// Output: order:42 checkout 0
 }

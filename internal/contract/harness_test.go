@@ -1,4 +1,4 @@
-package leasehold_test
+package contract
 
 import (
 	"context"
@@ -61,6 +61,11 @@ func TestMain(m *testing.M) {
 	os.Exit(code)
 }
 
+var libraryPackages = []string{
+	".", "/internal/clock.", "/internal/inbox.", "/internal/primary.", "/internal/quorum.", "/internal/redisson.",
+	"/internal/sender.", "/internal/store.", "/internal/wake.",
+}
+
 // libraryGoroutines returns the stacks of the goroutines that run, or were started
 // by, the library's code.
 func libraryGoroutines() []string {
@@ -68,7 +73,7 @@ func libraryGoroutines() []string {
 	buf := make([]byte, 32<<20)
 	stacks := strings.Split(string(buf[:runtime.Stack(buf, true)]), "\n\n")
 	return slices.DeleteFunc(stacks, func(stack string) bool {
-		return !slices.ContainsFunc([]string{".", "/internal/sender.", "/internal/inbox."}, func(pkg string) bool {
+		return !slices.ContainsFunc(libraryPackages, func(pkg string) bool {
 			return strings.Contains(stack, module+pkg)
 		})
 	})

@@ -1,4 +1,4 @@
-package leasehold_test
+package contract
 
 // WithRedisson, with keys written as Java would write them. The tests against
 // Redisson itself are in conformance/redisson.
@@ -426,7 +426,7 @@ func TestRedissonAccessControl(t *testing.T) {
 			}
 		}
 	}
-	grant("docs/deployment.md")
+	grant("../../docs/deployment.md")
 	require.NoError(t, e.rdb.Do(ctx, "acl", "setuser", "locks", "~order", "~{order}:*").Err())
 	rw := e.clientWith(redis.UniversalOptions{Addrs: e.addrs, Username: "locks", Password: "PASSWORD"},
 		leasehold.WithRedisson(), leasehold.WithPrefix("")).RWMutex("order")
@@ -434,7 +434,7 @@ func TestRedissonAccessControl(t *testing.T) {
 	require.ErrorIs(t, err, leasehold.ErrUnavailable)
 	require.Zero(t, e.rdb.Exists(ctx, "order").Val())
 
-	grant("docs/from-redisson.md")
+	grant("../../docs/from-redisson.md")
 	for _, take := range []redissonTake{rw.TryRLock, rw.TryLock} {
 		_, hold, err := take(ctx, 0, time.Minute)
 		require.NoError(t, err)

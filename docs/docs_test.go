@@ -1,4 +1,4 @@
-package leasehold_test
+package docs
 
 import (
 	"fmt"
@@ -19,7 +19,7 @@ import (
 func repositoryFiles(t *testing.T, ext string) map[string]string {
 	t.Helper()
 	files := map[string]string{}
-	require.NoError(t, filepath.WalkDir(".", func(path string, _ fs.DirEntry, err error) error {
+	require.NoError(t, filepath.WalkDir("..", func(path string, _ fs.DirEntry, err error) error {
 		if err != nil || filepath.Ext(path) != ext {
 			return err
 		}

@@ -1,11 +1,10 @@
-package leasehold_test
+package contract
 
 import (
 	"bufio"
 	"context"
 	"fmt"
 	"io"
-	"log"
 	"os"
 	"os/exec"
 	"strings"
@@ -348,29 +347,4 @@ func TestHandOverAndUnlockRace(t *testing.T) {
 			require.NoError(t, next.Unlock())
 		}
 	})
-}
-
-func ExampleHold_HandOver() {
-	locks, stop := exampleClient()
-	defer stop()
-	ctx := context.Background()
-	_, hold, err := locks.Mutex("export").Lock(ctx)
-	if err != nil {
-		log.Panic(err)
-	}
-
-	ticket, err := hold.HandOver(ctx) // send it along with the job
-	if err != nil {
-		log.Panic(err)
-	}
-
-	// In the worker:
-	ctx, hold, err = locks.Resume(ctx, ticket)
-	if err != nil {
-		log.Panic(err)
-	}
-	defer hold.Unlock()
-
-	fmt.Println(locks.Mutex("export").IsHeld(ctx))
-	// Output: true
 }
