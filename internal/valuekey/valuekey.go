@@ -1,4 +1,6 @@
-package leasehold
+// Package valuekey hashes a Go value, so that equal values have the same key in
+// every process. leasehold.ValueKey says what counts as equal.
+package valuekey
 
 import (
 	"bytes"
@@ -20,20 +22,11 @@ const (
 	maxValueBytes = 64 << 20
 )
 
-// ValueKey returns a [Rule]'s Key for "the same request twice": a SHA-256 of the
-// argument's whole value, in hex, the same in every process that has the same T.
-//
-// Every field counts, exported or not, whatever its tags. So does the type in an
-// interface, and nil is not empty. A pointer counts by what it points to, a
-// [time.Time] by its instant, and a protobuf message by its fields.
-//
-// Functions, channels and raw addresses cannot be told apart. If T has room for
-// one, ValueKey panics with an error that matches [ErrInvalid]. If such a type
-// turns up in an interface, the Key returns that error, as it does for a value
-// over 64 MiB or 10,000 levels deep.
-func ValueKey[T any]() func(T) (string, error) {
+// For returns the function that hashes a T, or an error if T has room for
+// something that means nothing outside this process.
+func For[T any]() (func(T) (string, error), error) {
 	if err := checkKeyType(reflect.TypeFor[T]()); err != nil {
-		panic(fmt.Errorf("leasehold: %w", err))
+		return nil, err
 	}
 	types := new(dynamicTypes)
 	return func(arg T) (string, error) {
@@ -43,12 +36,17 @@ func ValueKey[T any]() func(T) (string, error) {
 		}
 		sum := sha256.Sum256(e.buf)
 		return hex.EncodeToString(sum[:]), nil
-	}
+	}, nil
 }
 
 func errNoValueKey(format string, args ...any) error {
-	return invalid("ValueKey cannot %s; write a Key of the fields that matter", fmt.Sprintf(format, args...))
+	return fmt.Errorf("ValueKey cannot %s; write a Key of the fields that matter", fmt.Sprintf(format, args...))
 }
+
+// An InterfaceError refuses a type that was found in an interface.
+type InterfaceError struct{ Err error }
+
+func (e *InterfaceError) Error() string { return "in an interface: " + e.Err.Error() }
 
 // checkKeyType refuses a type whose values mean nothing outside this process.
 func checkKeyType(t reflect.Type) error {
@@ -103,12 +101,20 @@ func layoutOf(t reflect.Type) *structLayout {
 	textAs(l, t, func(zone *time.Location) string { return zone.String() + time.Unix(0, 0).In(zone).Format(" -070000") })
 	textAs(l, t, func(n *big.Int) string { return n.Text(16) })
 	if l.text == nil {
-		l.fields = slices.DeleteFunc(slices.Collect(t.Fields()), func(f reflect.StructField) bool {
+		l.fields = slices.DeleteFunc(fieldsOf(t), func(f reflect.StructField) bool {
 			return f.Name == "_" || f.Type.Size() == 0 || isProtobufCache(t, f)
 		})
 	}
 	structLayouts.Store(t, l)
 	return l
+}
+
+func fieldsOf(t reflect.Type) []reflect.StructField {
+	fields := make([]reflect.StructField, t.NumField())
+	for i := range fields {
+		fields[i] = t.Field(i)
+	}
+	return fields
 }
 
 // textAs gives l the text if t is S, or is defined as S: type Date time.Time.
@@ -140,7 +146,7 @@ func (d *dynamicTypes) name(t reflect.Type) (string, error) {
 		return name.(string), nil
 	}
 	if err := checkKeyType(t); err != nil {
-		return "", fmt.Errorf("in an interface: %w", err)
+		return "", &InterfaceError{err}
 	}
 	name := t.String() + packagesOf(t)
 	// Types declared inside different functions can share both name and package.
@@ -162,7 +168,7 @@ func packagesOf(t reflect.Type) (paths string) {
 	case reflect.Pointer, reflect.Slice, reflect.Array:
 		return packagesOf(t.Elem())
 	case reflect.Struct:
-		for f := range t.Fields() {
+		for _, f := range fieldsOf(t) {
 			paths += " " + f.PkgPath + packagesOf(f.Type)
 		}
 	}

@@ -1,4 +1,4 @@
-package contract
+package valuekey_test
 
 import (
 	"context"
@@ -203,14 +203,21 @@ func TestValueKeyRefusesATypeAtOnce(t *testing.T) {
 		Steps []struct{ done func() }
 	}
 	for want, declare := range map[string]func(){
-		"func() from another, at contract.request.Steps.done": func() { leasehold.ValueKey[request]() },
+		"func() from another, at valuekey_test.request.Steps.done": func() { leasehold.ValueKey[request]() },
 		"one chan int":       func() { leasehold.ValueKey[map[chan int]string]() },
 		"one uintptr":        func() { leasehold.ValueKey[map[string]*uintptr]() },
 		"one unsafe.Pointer": func() { leasehold.ValueKey[[2]unsafe.Pointer]() },
 		"at *http.Request":   func() { leasehold.ValueKey[*http.Request]() },
 		"lazy protobuf":      func() { leasehold.ValueKey[struct{ XXX_lazyUnmarshalInfo *int }]() }, //nolint:revive // protoc-gen-go's name
 	} {
-		requireInvalidPanic(t, want, declare)
+		t.Run(want, func(t *testing.T) {
+			defer func() {
+				refusal, _ := recover().(error)
+				require.ErrorIs(t, refusal, leasehold.ErrInvalid)
+				require.ErrorContains(t, refusal, want)
+			}()
+			declare()
+		})
 	}
 }
 
@@ -251,7 +258,7 @@ func TestValueKeyRefusesTwoTypesOfOneName(t *testing.T) {
 	type id int
 	_, err := key(id(1))
 	require.ErrorIs(t, err, leasehold.ErrInvalid)
-	require.ErrorContains(t, err, "both called contract.id")
+	require.ErrorContains(t, err, "both called valuekey_test.id")
 }
 
 func TestValueKeyMatchesEqualityOfRandomValues(t *testing.T) {
