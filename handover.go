@@ -9,6 +9,10 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/store"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 const ticketPrefix = "leasehold1."
@@ -22,10 +26,10 @@ type ticket struct {
 	Owners           []string
 	Lease            time.Duration
 	Renewed          bool
-	MinHold, MaxHold time.Duration // what is left of them
+	MinHold, MaxHold time.Duration // What is left of them.
 	Label            []byte
 	Token            int64
-	Stray            bool // a first request of an owner may still be on its way
+	Stray            bool // A first request of an owner may still be on its way.
 }
 
 var (
@@ -44,25 +48,25 @@ func (h *Hold) HandOver(ctx context.Context) (string, error) {
 	if err := h.Err(); err != nil {
 		return "", err
 	}
-	cl, c, g := h.claim, h.claim.client, h.parts[0].grant
+	lock, c, l := h.lock, h.lock.client, h.parts[0].lease
 	c.mu.Lock()
-	lease, err := g.lease, h.handable()
-	if g.claimed && !g.renewed {
-		lease = 0
+	ttl, err := l.length, h.handable()
+	if l.state == held && !l.renewed {
+		ttl = 0
 	}
 	c.mu.Unlock()
 	if err == nil {
-		err = h.extend(ctx, h.allParts(), lease, 0)
+		err = h.extend(ctx, h.allParts(), ttl, 0)
 	}
 	if err != nil {
-		return "", cl.wrap(err)
+		return "", lock.wrap(err)
 	}
 	t, err := h.surrender()
 	if err != nil {
-		return "", cl.wrap(err)
+		return "", lock.wrap(err)
 	}
-	h.cancel(cl.wrap(fmt.Errorf("%w: it has been handed over", ErrNotHeld)))
-	cl.emit(&h.ctx, EventReleased, c.now().sub(h.since), nil)
+	h.cancel(lock.wrap(fmt.Errorf("%w: it has been handed over", ErrNotHeld)))
+	lock.emit(&h.ctx, EventReleased, c.now().Sub(h.since), nil)
 	text, err := json.Marshal(t)
 	return ticketPrefix + base64.RawURLEncoding.EncodeToString(text), err
 }
@@ -77,31 +81,32 @@ func (h *Hold) handable() error {
 
 // surrender ends the hold in this process only.
 func (h *Hold) surrender() (ticket, error) {
-	cl, c, g := h.claim, h.claim.client, h.parts[0].grant
-	var lost losses
-	defer lost.tell()
+	lock, c, l := h.lock, h.lock.client, h.parts[0].lease
+	var over losses
+	defer over.tell()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	now := c.now()
-	if err := h.state(now, &lost); err != nil {
+	if err := h.state(now, &over); err != nil {
 		return ticket{}, err
 	}
 	if err := h.handable(); err != nil {
 		return ticket{}, err
 	}
-	t := ticket{Kind: cl.kind, Size: cl.size, Weight: cl.weight, Lease: g.lease, Renewed: g.renewed, Label: []byte(cl.label), Token: g.token}
-	if g.keepUntil > now {
-		t.MinHold = max(g.keepUntil.sub(now), shortest)
+	t := ticket{Kind: lock.kind, Size: lock.size, Weight: lock.weight, Lease: l.length, Renewed: l.renewed, Label: []byte(lock.label), Token: l.token}
+	if l.keepUntil > now {
+		t.MinHold = max(l.keepUntil.Sub(now), shortest)
 	}
-	if g.renewUntil != never {
-		t.MaxHold = max(g.renewUntil.sub(now), shortest)
+	if l.renewUntil != clock.Never {
+		t.MaxHold = max(l.renewUntil.Sub(now), shortest)
 	}
 	h.released = true
 	for i := range h.parts {
-		g := h.parts[i].grant
-		t.Names, t.Owners, g.depth = append(t.Names, []byte(g.target.name)), append(t.Owners, g.id), 0
-		c.watchdog.remove(g)
-		t.Stray = t.Stray || g.traced(func(t trace) bool { return t.stray || t.flying > 0 })
+		l := h.parts[i].lease
+		t.Names, t.Owners = append(t.Names, []byte(l.target.name)), append(t.Owners, l.ID)
+		t.Stray = t.Stray || l.Stray()
+		l.state, l.depth = released, 0
+		c.watchdog.remove(l)
 	}
 	return t, nil
 }
@@ -122,25 +127,28 @@ func (c *Client) Resume(ctx context.Context, ticket string) (context.Context, *H
 	if t.Renewed {
 		opts = append(opts, Renewed())
 	}
-	l := &lock{}
-	l.init(c, t.Kind, t.Size, opts, t.names()...)
-	a := acquisition{claim: claim{l, t.Weight}, ctx: ctx, resumes: &t}
+	s := &spec{}
+	s.init(c, t.Kind, t.Size, opts, t.names()...)
+	a := acquisition{lock: lock{s, t.Weight}, ctx: ctx, way: &t, upkeep: whileContextLasts}
 	return a.run(0, t.Lease)
 }
 
-// rewrite turns the take of a part into the replacement of its earlier owner.
-func (t *ticket) rewrite(k *call, p *part) {
-	k.verb, k.other = verbResume, t.Owners[p.hold.index(p.target.name)]+"="+strconv.FormatInt(t.Token, 10)
+// word implements way. It asks to replace the earlier owner of the name.
+func (t *ticket) word(op *store.Op, p *part) {
+	op.Verb, op.Other = wire.Resume, t.Owners[p.hold.index(p.target.name)]+"="+strconv.FormatInt(t.Token, 10)
 	if !t.Renewed {
-		k.ttl = 0
+		op.TTL = 0
 	}
 	if t.Stray {
-		k.flags |= flagTombstone
+		op.Flags |= wire.Bury
 	}
 	if t.MinHold > 0 {
-		p.grant.keepUntil = k.client.now().add(t.MinHold) // also if the resume is undone
+		p.lease.keepUntil = p.hold.lock.client.now().Add(t.MinHold) // It holds even if the resume is undone.
 	}
 }
+
+// gone implements way.
+func (*ticket) gone() error { return errStaleTicket }
 
 func parseTicket(text string) (t ticket, ok bool) {
 	text, ok = strings.CutPrefix(strings.TrimSpace(text), ticketPrefix)
@@ -150,10 +158,10 @@ func parseTicket(text string) (t ticket, ok bool) {
 	}
 	names := t.names()
 	shaped := t.Kind == KindMutex && t.Size == 1 && len(names) <= maxNames ||
-		t.Kind == KindRWMutex && t.Size == rwSize && (t.Weight == 1 || t.Weight == rwSize) && len(names) == 1 ||
+		t.Kind == KindRWMutex && t.Size == wire.Writer && (t.Weight == 1 || t.Weight == wire.Writer) && len(names) == 1 ||
 		t.Kind == KindSemaphore && t.Size <= maxSize && len(names) == 1
 	return t, shaped && t.Lease > 0 && len(names) > 0 && len(names) == len(t.Owners) && slices.IsSorted(names) &&
-		!slices.ContainsFunc(t.Owners, func(id string) bool { return !ownerPattern.MatchString(id) })
+		!slices.ContainsFunc(t.Owners, func(id string) bool { return !wire.IsOwner(id) })
 }
 
 func (t *ticket) names() []string {

@@ -8,36 +8,40 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/store"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // A Hold is one acquisition of a lock: the thing to release. It is safe for
 // concurrent use.
 type Hold struct {
-	claim  claim
+	lock   lock
 	ctx    holdContext
 	cancel context.CancelCauseFunc
-	outer  *Hold  // the nearest hold up the context chain, of any lock
-	parts  []part // by target
+	outer  *Hold  // The nearest hold up the context chain, of any lock.
+	parts  []part // There is one for each target.
 	one    [1]part
-	list   [1]*part // room for the acquisition's list of missing parts
+	list   [1]*part // Room for the acquisition's list of fresh parts.
 
-	// Guarded by Client.mu.
-	since    instant // when it was granted; 0 until then
+	// The rest is guarded by Client.mu.
+	since    clock.Instant // When it was granted, or 0 until then.
 	lost     error
-	children int32 // inner holds that are not over
-	pinned   bool
+	children int32 // How many inner holds are not over.
 	released bool
 }
 
-// A part is a hold's share in one name. Its grant is its own, or with a parent
-// the one that it re-enters.
+// A part is a hold's share in one name. Its lease is its own or, if it has a
+// parent, the one that it re-enters.
 type part struct {
 	hold    *Hold
 	target  *target
-	grant   *grant
+	lease   *lease
 	parent  *part
-	counted bool          // in the grant's depth
-	turn    chan struct{} // full while an exclusive part has a child
+	counted bool          // It counts in the lease's depth.
+	pinned  bool          // It counts in the lease's pins.
+	turn    chan struct{} // It is full while an exclusive part has a child.
 }
 
 // A holdContext carries its hold down the call chain.
@@ -60,23 +64,45 @@ func holdOf(ctx context.Context) *Hold {
 	return h
 }
 
-func newHold(ctx context.Context, cl claim) *Hold {
-	h := &Hold{claim: cl, outer: holdOf(ctx)}
+func newHold(ctx context.Context, l lock) *Hold {
+	h := &Hold{lock: l, outer: holdOf(ctx)}
 	h.ctx.hold = h
 	h.ctx.Context, h.cancel = context.WithCancelCause(ctx)
 	h.parts = h.one[:]
-	if len(cl.targets) > 1 {
-		h.parts = make([]part, len(cl.targets))
+	if len(l.targets) > 1 {
+		h.parts = make([]part, len(l.targets))
 	}
 	for i := range h.parts {
-		h.parts[i] = part{hold: h, target: &cl.targets[i]}
+		h.parts[i] = part{hold: h, target: &l.targets[i]}
 	}
 	return h
 }
 
+// start readies a part's own lease for the watchdog. Client.mu is held.
+func (p *part) start(length time.Duration, u upkeep) {
+	l := p.lease
+	l.length, l.renewed, l.depth, p.counted = length, u != fixed, 1, true
+	p.pin(u == untilReleased)
+	if l.state == held {
+		l.renewAt = l.renewalAfter(l.heard)
+	}
+}
+
+// pin says whether the part has its lease renewed past the end of its context.
+// Client.mu is held.
+func (p *part) pin(pinned bool) {
+	switch {
+	case pinned && !p.pinned:
+		p.lease.pins++
+	case !pinned && p.pinned:
+		p.lease.pins--
+	}
+	p.pinned = pinned
+}
+
 // index returns the place of a name among the parts, or -1.
 func (h *Hold) index(name string) int {
-	i, found := slices.BinarySearchFunc(h.claim.targets, name, func(t target, name string) int { return strings.Compare(t.name, name) })
+	i, found := slices.BinarySearchFunc(h.lock.targets, name, func(t target, name string) int { return strings.Compare(t.name, name) })
 	if !found {
 		return -1
 	}
@@ -85,31 +111,34 @@ func (h *Hold) index(name string) int {
 
 var errNilHold = fmt.Errorf("%w: the hold is nil", ErrNotHeld)
 
+// empty reports whether h is nil or the zero Hold, neither of which holds anything.
+func (h *Hold) empty() bool { return h == nil || h.parts == nil }
+
 // Err returns nil while the lock is held, by this process's clock. After that it
 // returns [ErrLost], or [ErrNotHeld] if the hold was released in time. It does
 // no I/O, and goes on telling after the hold's context has ended.
 func (h *Hold) Err() error {
-	if h == nil {
+	if h.empty() {
 		return fmt.Errorf("leasehold: %w", errNilHold)
 	}
-	c := h.claim.client
-	var lost losses
-	defer lost.tell()
+	c := h.lock.client
+	var over losses
+	defer over.tell()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return h.state(c.now(), &lost)
+	return h.state(c.now(), &over)
 }
 
 // state is Err with Client.mu held. It does not wait for the watchdog to see
 // that a deadline has passed.
-func (h *Hold) state(now instant, lost *losses) error {
+func (h *Hold) state(now clock.Instant, over *losses) error {
 	if h.released {
-		return cmp.Or(h.lost, h.claim.wrap(errReleased))
+		return cmp.Or(h.lost, h.lock.wrap(errReleased))
 	}
 	for i := range h.parts {
 		if p := &h.parts[i]; p.counted {
-			if err := p.grant.failure(now); err != nil {
-				lost.add(p.grant, err)
+			if err := p.lease.failure(now); err != nil {
+				over.add(p.lease, err)
 			}
 		}
 	}
@@ -125,23 +154,23 @@ func (h *Hold) Until() time.Time {
 	if h.Err() != nil {
 		return time.Time{}
 	}
-	c, until := h.claim.client, never
+	c, until := h.lock.client, clock.Never
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for i := range h.parts {
-		until = min(until, h.parts[i].grant.deadline)
+		until = min(until, h.parts[i].lease.deadline())
 	}
-	return c.start.Add(time.Duration(until))
+	return c.session.Clock.Time(until)
 }
 
 // Token returns the fencing token of an exclusive hold on a [Fenced] lock, or 0.
 // It is above that of every earlier owner, and the same on re-entry. Send it with
 // each write, and have the store refuse one below the highest that it has seen.
 func (h *Hold) Token() int64 {
-	if h == nil || len(h.parts) > 1 {
+	if h.empty() || len(h.parts) > 1 {
 		return 0
 	}
-	return h.parts[0].grant.token
+	return h.parts[0].lease.token
 }
 
 // TokenFrom returns the [Hold.Token] of the innermost fenced hold that ctx
@@ -162,11 +191,11 @@ func (h *Hold) Extend(ctx context.Context, lease time.Duration) error {
 	if err := h.Err(); err != nil {
 		return err
 	}
-	lease, err := h.claim.check(lease)
+	err := h.lock.check(lease)
 	if err == nil {
-		err = h.extend(ctx, h.allParts(), lease, 0)
+		err = h.extend(ctx, h.allParts(), h.lock.client.resolve(lease), 0)
 	}
-	return h.claim.wrap(err)
+	return h.lock.wrap(err)
 }
 
 func (h *Hold) allParts() []*part {
@@ -177,168 +206,32 @@ func (h *Hold) allParts() []*part {
 	return parts
 }
 
-// extend gives the parts at least lease, and keeps others out for at least keep.
-func (h *Hold) extend(ctx context.Context, parts []*part, lease, keep time.Duration) error {
-	calls := make([]*call, len(parts))
+// extend gives the parts at least ttl, and keeps others out for at least keep.
+func (h *Hold) extend(ctx context.Context, parts []*part, ttl, keep time.Duration) error {
+	ops := make([]*store.Op, len(parts))
 	for i, p := range parts {
-		calls[i] = p.grant.call(verbRenew, max(lease, keep))
+		ops[i] = p.lease.op(wire.Renew, max(ttl, keep))
 	}
-	c := h.claim.client
-	return c.confirm(ctx, c.now().add(c.timeout), parts, calls, lease)
+	c := h.lock.client
+	return c.update(ctx, c.now().Add(c.timeout), parts, ops, ttl)
 }
 
-// confirm makes one call for each part, and takes in the answers.
-func (c *Client) confirm(ctx context.Context, deadline instant, parts []*part, calls []*call, lease time.Duration) error {
+// update runs one Op for each part, which is to leave its lease at least ttl, and
+// takes in the replies.
+func (c *Client) update(ctx context.Context, deadline clock.Instant, parts []*part, ops []*store.Op, ttl time.Duration) error {
 	err := c.usable(ctx)
 	if err != nil {
 		return err
 	}
-	c.ask(ctx, c.closed, deadline, calls...)
-	for i, k := range calls {
-		r := k.outcome()
-		if r.err == nil {
-			r.err = c.hear(parts[i].grant, lease, r)
+	c.store.Do(ctx, c.closed, deadline, ops)
+	for i, op := range ops {
+		reply := op.Outcome()
+		if reply.Err == nil {
+			reply.Err = c.hear(parts[i].lease, ttl, &reply)
 		}
-		if err == nil || errors.Is(r.err, ErrLost) {
-			err = r.err
+		if err == nil || errors.Is(reply.Err, ErrLost) {
+			err = reply.Err
 		}
 	}
 	return err
-}
-
-// Unlock releases the hold, as its lock's Unlock, RUnlock or Release does.
-//
-// It works after the hold's context has ended and after [Client.Close], and
-// takes at most [WithTimeout]. It returns [ErrLost] if the lock was lost before,
-// and [ErrUnavailable] if Redis could not be told; the lock then lapses with its
-// lease. Both are logged too, since defer drops errors.
-func (h *Hold) Unlock() error {
-	if h == nil {
-		return h.Err()
-	}
-	c := h.claim.client
-	var one [1]*call
-	calls, err := h.release(one[:0])
-	if errors.Is(err, ErrNotHeld) {
-		return err
-	}
-	if len(calls) > 0 {
-		c.courtesy.releasing(c, calls)
-		c.ask(context.Background(), nil, c.now().add(c.timeout), calls...)
-	}
-	for _, k := range calls {
-		g, v := k.grant, k.verb
-		r := k.outcome()
-		if v == verbRelease {
-			c.courtesy.released(c, g, r.a)
-		}
-		if r.err == nil && r.code == codeGone && !errors.Is(err, ErrLost) && (v == verbRelease || c.vanished(g)) {
-			err = g.error(errVanished)
-			c.mu.Lock()
-			h.lost = err
-			c.mu.Unlock()
-			h.reportLoss(err)
-		}
-		err = cmp.Or(err, h.claim.wrap(r.err))
-	}
-	if err != nil {
-		c.log().ErrorContext(&h.ctx, "leasehold: unlock failed", "lock", h.claim.name(), "error", err)
-	}
-	if c.observer != nil {
-		h.claim.emit(&h.ctx, EventReleased, c.now().sub(h.since), err)
-	}
-	return err
-}
-
-// vanished takes in that an inner release found no owner, and reports whether
-// that is a loss: the last Unlock may simply have overtaken it.
-func (c *Client) vanished(g *grant) bool {
-	return errors.Is(c.hear(g, 0, reply{code: codeGone}), ErrLost)
-}
-
-// unlock is Unlock for a hold that must be of this claim's lock and mode.
-func (cl claim) unlock(h *Hold) error {
-	var err error
-	switch {
-	case h == nil:
-		return cl.wrap(errNilHold)
-	case h.claim.client != cl.client || h.claim.kind != cl.kind || !slices.Equal(h.claim.targets, cl.targets):
-		err = fmt.Errorf("%w: the hold is of %s %.256q, or of another Client", ErrNotHeld, h.claim.kind, h.claim.name())
-	case h.claim.shared() != cl.shared():
-		err = fmt.Errorf("%w: release a read hold with RUnlock, and a write hold with Unlock", ErrNotHeld)
-	default:
-		return h.Unlock()
-	}
-	err = cl.wrap(err)
-	cl.client.log().Error("leasehold: unlock failed", "lock", cl.name(), "error", err)
-	return err
-}
-
-// release ends the hold in this process, and appends the calls that end it in
-// Redis. Contexts end here, before anyone else can be let in. The error is that
-// of the hold just before.
-func (h *Hold) release(calls []*call) ([]*call, error) {
-	c := h.claim.client
-	var lost losses
-	c.mu.Lock()
-	if h.released {
-		c.mu.Unlock()
-		return nil, h.claim.wrap(errReleased)
-	}
-	now := c.now()
-	err := h.state(now, &lost)
-	h.released = true
-	for i := range h.parts {
-		if k := h.parts[i].release(now); k != nil {
-			k.grant = h.parts[i].grant
-			calls = append(calls, k)
-		}
-	}
-	var one [1]*Hold
-	over := h.finish(one[:0])
-	c.mu.Unlock()
-	if err != nil {
-		h.cancel(err) // whoever found the loss may not have told yet
-	}
-
-	lost.tell()
-	for _, h := range over {
-		h.cancel(nil)
-	}
-	return calls, err
-}
-
-func (p *part) release(now instant) *call {
-	g := p.grant
-	if g == nil {
-		return nil
-	}
-	if p.counted {
-		g.depth--
-		if p.hold.pinned {
-			g.pins--
-		}
-		delete(g.inner, p.hold)
-	}
-	if g.depth > 0 {
-		if g.lost != nil {
-			return nil
-		}
-		return g.depthCall(0)
-	}
-	p.hold.claim.client.watchdog.remove(g)
-	return g.releaseCall(now)
-}
-
-func (h *Hold) reportLoss(err error) {
-	c := h.claim.client
-	if c.observer == nil {
-		return
-	}
-	c.mu.Lock()
-	since := h.since
-	c.mu.Unlock()
-	if held := c.now().sub(since); since != 0 {
-		c.reporter.post(true, func() { h.claim.emit(&h.ctx, EventLost, held, err) })
-	}
 }

@@ -3,11 +3,11 @@ package leasehold
 import (
 	"cmp"
 	"context"
-	"regexp"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
+
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // LockInfo is what Redis knows of one name at one moment.
@@ -49,22 +49,17 @@ type OwnerInfo struct {
 // waits for it. It changes nothing. On a quorum it describes the holder that most
 // servers name.
 func (c *Client) Inspect(ctx context.Context, name string) (LockInfo, error) {
-	l := &c.Mutex(name).lock
-	r := l.ask(ctx, verbInspect, "")
-	if info := describe(l.targets[0], r); !c.incomplete(info) {
-		return info, r.err
+	s := &c.Mutex(name).spec
+	r := s.ask(ctx, wire.Inspect, "")
+	if r.Bare {
+		awaitRecords(ctx)
+		r = s.ask(ctx, wire.Inspect, "")
 	}
-	c.awaitRecords(ctx)
-	r = l.ask(ctx, verbInspect, "")
-	return describe(l.targets[0], r), r.err
+	return describe(s.targets[0], r.Lock), r.Err
 }
 
-// incomplete reports whether a holder's record is still to be written.
-func (c *Client) incomplete(info LockInfo) bool {
-	return c.queued && slices.ContainsFunc(info.Holders, func(o OwnerInfo) bool { return o.PID == 0 })
-}
-
-func (c *Client) awaitRecords(ctx context.Context) {
+// awaitRecords gives holders that have no record yet the time to write one.
+func awaitRecords(ctx context.Context) {
 	select {
 	case <-time.After(2 * recordWithin):
 	case <-ctx.Done():
@@ -75,60 +70,28 @@ func (c *Client) awaitRecords(ctx context.Context) {
 // has it, and reports whether it did. owner is an [OwnerInfo.Owner]. Otherwise
 // it is like [Mutex.ForceUnlock].
 func (c *Client) Break(ctx context.Context, name, owner string) (bool, error) {
-	l := &c.Mutex(name).lock
-	if !ownerPattern.MatchString(owner) {
+	l := &c.Mutex(name).spec
+	if !wire.IsOwner(owner) {
 		return false, l.wrap(invalid("%.100q is not an owner; pass one that Inspect reports, of the form <uuid>:<number>", owner))
 	}
-	r := l.ask(ctx, verbForce, owner)
-	return r.code == codeOK, r.err
+	r := l.ask(ctx, wire.Break, owner)
+	return r.Code == wire.OK, r.Err
 }
 
-var ownerPattern = regexp.MustCompile(`^[0-9a-fA-F-]{36}:-?[0-9]+(:[a-z]+)*$`)
-
-// ask makes one request about a lock, on behalf of no hold.
-func (l *lock) ask(ctx context.Context, v verb, id string) reply {
-	if l.err != nil {
-		return reply{err: l.wrap(l.err)}
-	}
-	r := l.client.inquire(ctx, 1, func(int) *call {
-		k := newCall(v, l.whole(), l.targets[0].key, id)
-		if !l.client.queued {
-			k.flags |= flagAnnounce
-		}
-		return k
-	})[0]
-	r.err = l.wrap(r.err)
-	return r
-}
-
-// describe reads the reply of inspect in lua/manage.lua.
-func describe(t target, r reply) LockInfo {
+// describe turns what Inspect found, which may be nothing, into a LockInfo.
+func describe(t target, state *wire.LockState) LockInfo {
 	info := LockInfo{Name: t.name, Key: t.key}
-	if r.code != codeOK || len(r.texts) == 0 {
+	if state == nil {
 		return info
 	}
-	number := func(text string) int64 {
-		n, _ := strconv.ParseInt(text, 10, 64) // 0 if unknown
-		return n
-	}
-	now, mode := r.a, r.texts[0]
-	info.Kind = KindMutex
-	if mode != "" {
-		info.Kind = KindRWMutex
-	}
-	for row := range slices.Chunk(r.texts[1:], 5) {
-		o := OwnerInfo{Owner: row[0], Depth: int(number(row[1])), Remaining: millis(number(row[2]))}
-		o.Reader = mode != "" && !strings.HasSuffix(o.Owner, ":write")
-		// state token seq stamp since weight shape pid host \n label
-		head, label, _ := strings.Cut(row[4], "\n")
-		if words := strings.SplitN(head, " ", 9); len(words) == 9 {
-			kind, size := parseShape(words[6])
-			weight, since := number(words[5]), cmp.Or(number(row[3]), number(words[4]))
-			o.PID, o.Host, o.Label, o.Kept = int(number(words[7])), words[8], label, words[0] == "k"
-			o.Age, o.Reader = millis(max(now-since, 0)), kind == KindRWMutex && weight < size
-			if info.Kind = kind; kind == KindSemaphore {
-				info.Size, o.Permits = int(size), int(weight)
-			}
+	info.Kind = Kind(state.Kind)
+	for _, r := range state.Owners {
+		o := OwnerInfo{
+			Owner: r.Owner, Host: r.Host, PID: r.PID, Label: r.Label, Reader: r.Reader, Kept: r.Kept,
+			Depth: r.Depth, Age: r.Age, Remaining: r.Remaining,
+		}
+		if info.Kind == KindSemaphore {
+			info.Size, o.Permits = int(state.Size), int(r.Weight)
 		}
 		if o.Depth > 0 {
 			info.Holders = append(info.Holders, o)

@@ -1,62 +1,90 @@
 package leasehold
 
 import (
+	"cmp"
 	"context"
 	"errors"
-	"slices"
+	"fmt"
 	"time"
 
-	"github.com/leasehold/leasehold/internal/sender"
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/fault"
+	"github.com/leasehold/leasehold/internal/store"
+	"github.com/leasehold/leasehold/internal/wake"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 const (
-	// An offer is worth starting on while this much of it remains for the claim.
-	offerMargin = 2 * time.Second
-	// claimAfter spares the shortest holds their claim.
-	claimAfter = 5 * time.Millisecond
-	// tidyWait is how long a failed call lingers for what it gave back, so that
-	// its caller's next attempt does not meet it.
+	// A reservation is worth starting work on while this much of it remains.
+	reservationMargin = 2 * time.Second
+	// A reservation is confirmed this long after work starts, so the shortest holds never need to.
+	confirmAfter = 5 * time.Millisecond
+	// A refused call lingers up to this long for what it gave back, so that its
+	// caller's next attempt does not meet it.
 	tidyWait = 100 * time.Millisecond
 )
 
-// An acquisition is one call's way to a hold. Every kind of lock takes it.
+// An acquisition is one call's way to a hold, for every kind of lock: it asks, it
+// waits if it is refused, and it confirms what it was given.
+//
+// A lost reply cannot make two holders, for three reasons.
+//
+//  1. The caller relies only on what it has heard, and counts each lease from when
+//     it sent the request. So it stops believing before Redis does (lease.go).
+//  2. A request that is sent again names the same owner. Redis then finds that
+//     owner's grant or place, and makes no second one (lua/queue.lua).
+//  3. An owner that gives up is released for good, and the next attempt takes a new
+//     id. A late request of the old one can neither bring it back nor touch its
+//     successor (internal/store/owner.go).
 type acquisition struct {
-	claim
-	ctx      context.Context
-	lease    time.Duration
-	renewed  bool
-	explicit bool // the caller chose the lease
-	pinned   bool // the release is certain, so renewal outlasts ctx
-	until    instant
-	resumes  *ticket // if it takes over a hold
-
+	lock
+	ctx    context.Context
+	way    way
+	outer  *Hold // The innermost hold that the call may re-enter.
+	ttl    time.Duration
+	upkeep upkeep
 	waiter waiter
-	hold   *Hold
-	// Names are taken in order, and only the first that is missing is waited
-	// for, so holders of several names cannot deadlock.
-	missing []*part
-	taken   []*part // granted in the latest round, and not watched yet
-	early   []*part // granted in earlier rounds, and kept alive since
-	blocked bool    // missing[0] is busy, so the rest can wait
-	placed  bool    // it has a place in the queue
-	slipped bool    // what was taken could not be kept; another go may succeed
-	splits  backoff
-	busy    *lockError // kept, so that a check-in makes no garbage for it
-	tidying []*call    // the releases of the latest attempt
+
+	hold *Hold
+	// fresh are the names that are not re-entered. They are taken in order, and only
+	// the first that is missing is waited for, so holders of several cannot deadlock.
+	fresh []*part
+	taken int // So many of them have been granted,
+	kept  int // and the watchdog keeps so many of those alive while the rest are waited for.
+	width int // So many are asked for at once.
+
+	backoff int         // It is passed from a tentative refusal to the next request.
+	busy    *lockError  // It is kept so that a check-in makes no garbage.
+	tidying []*store.Op // The releases that the latest attempt has sent.
 }
 
-// acquire takes a claim for the caller of an exported method.
-func (cl claim) acquire(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
-	a := acquisition{claim: cl, ctx: ctx}
+// A way is how an acquisition comes by a name.
+type way interface {
+	// word turns a plain request for the name into this way's own.
+	word(op *store.Op, p *part)
+	// gone returns the error for an owner that Redis does not know, or nil to ask
+	// again as a new one.
+	gone() error
+}
+
+// byTaking is the usual way.
+type byTaking struct{}
+
+func (byTaking) word(*store.Op, *part) {}
+func (byTaking) gone() error           { return nil }
+
+// acquire is TryLock for every kind of lock.
+func (l lock) acquire(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
+	a := acquisition{lock: l, ctx: ctx, way: byTaking{}, outer: holdOf(ctx), upkeep: whileContextLasts}
 	return a.run(wait, lease)
 }
 
-// do runs fn under a claim, and releases it however fn ends.
-func (cl claim) do(ctx context.Context, wait, lease time.Duration, fn func(context.Context) error) (err error) {
+// do runs fn under the lock, and releases it however fn ends.
+func (l lock) do(ctx context.Context, wait, lease time.Duration, fn func(context.Context) error) (err error) {
 	if fn == nil {
-		return cl.wrap(invalid("the function is nil"))
+		return l.wrap(invalid("the function is nil"))
 	}
-	a := acquisition{claim: cl, ctx: ctx, pinned: true}
+	a := acquisition{lock: l, ctx: ctx, way: byTaking{}, outer: holdOf(ctx), upkeep: untilReleased}
 	ctx, h, err := a.run(wait, lease)
 	if err != nil {
 		return err
@@ -70,27 +98,26 @@ func (cl claim) do(ctx context.Context, wait, lease time.Duration, fn func(conte
 	return fn(ctx)
 }
 
+// run makes attempts until one succeeds or the wait is over. After an error
+// nothing is held, and nothing is left in Redis.
 func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, error) {
 	c := a.client
-	c.active.Add(1)
+	c.acquiring.Add(1)
 	began := c.now()
-	a.until = began.add(max(wait, 0))
-	a.explicit = lease != AutoRenew
-	a.renewed = a.lockConfig.renewed || !a.explicit
-	a.waiter = waiter{lock: a.lock, ctx: a.ctx}
+	a.ttl, a.waiter = lease, a.newWaiter(a.ctx, began.Add(max(wait, 0)))
 
-	var err error
-	if a.lease, err = a.check(lease); err == nil {
-		err = a.gather()
-		for a.slipped && c.now() < a.until {
-			a.waiter.last = err
-			err = a.gather()
-		}
+	err := a.check(lease)
+	if err == nil {
+		err = a.waiter.await(a.attempt)
 	}
-	c.active.Add(-1)
-	err = a.wrap(err)
+	if err != nil {
+		a.undo()
+		a.linger(err)
+		err = a.wrap(err)
+	}
+	c.acquiring.Add(-1)
 	if c.observer != nil {
-		a.emit(a.ctx, eventFor(err), c.now().sub(began), err)
+		a.emit(a.ctx, eventFor(err), c.now().Sub(began), err)
 	}
 	if err != nil {
 		return a.ctx, nil, err
@@ -98,315 +125,269 @@ func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, er
 	return &a.hold.ctx, a.hold, nil
 }
 
-var errSlipped = &outage{cause: errors.New("one name was lost while the others were being taken")}
+// length is the lease, with AutoRenew resolved.
+func (a *acquisition) length() time.Duration { return a.client.resolve(a.ttl) }
 
-// gather gets every name, or gives back what it got.
-func (a *acquisition) gather() error {
-	a.hold = newHold(a.ctx, a.claim)
-	a.missing, a.taken, a.early = a.hold.list[:0], nil, nil
-	a.blocked, a.placed = false, false
-	err := a.reenter()
-	a.slipped = passing(err)
-	if err == nil && len(a.missing) > 0 {
-		ctx := a.ctx
-		if len(a.targets) > 1 {
-			ctx = &a.hold.ctx // losing a name already taken ends the wait
-		}
-		err = a.waiter.await(ctx, a.until, func(deadline instant) error { return a.try(ctx, deadline) })
-	}
-	several := len(a.early) > 0 && a.resumes == nil
-	if err == nil {
-		if err = a.open(); err == nil {
-			return nil
-		}
-		a.slipped = passing(err)
-	}
-	if several && errors.Is(err, ErrLost) && a.ctx.Err() == nil {
-		a.slipped, err = true, errSlipped
-	}
-	return a.undo(err)
-}
-
-// try makes one attempt at the missing names.
-func (a *acquisition) try(ctx context.Context, deadline instant) error {
-	c := a.client
-	if a.placed && a.acceptOffer() {
-		return nil
-	}
-	var (
-		one   [1]*call
-		votes recount
-		weak  error // the refusal that this round recounts
-	)
-	for a.tidying = nil; len(a.missing) > 0; {
-		a.keepTaken()
-		round := a.missing
-		if a.blocked {
-			round = round[:1]
-		}
-		if c.redisson && c.now() < a.until {
-			c.courtesy.yield(c, round[0].target.key, deadline)
-		}
-		calls := one[:0]
-		for i, p := range round {
-			calls = append(calls, a.takeCall(p, i == 0))
-		}
-		a.waiter.mark()
-		c.ask(ctx, c.closed, deadline, calls...)
-
-		var (
-			err    error
-			at     = -1 // the first name that was not granted
-			unsure bool
-		)
-		for i, k := range calls {
-			p, queues := round[i], k.flags&flagQueue != 0
-			r := k.outcome()
-			switch {
-			case at >= 0:
-				if !inDoubt(err) || !inDoubt(r.err) {
-					a.giveBack(p, r.code != codeBusy)
-				}
-			case r.err == nil && r.code == codeOK && a.granted(p.grant, r):
-				a.taken, a.missing, a.placed, a.blocked = round[:i+1], a.missing[1:], false, false
-			default:
-				at, unsure = i, a.unsure(r)
-				err = a.refused(p, r, queues)
-			}
-		}
-		if err != nil {
-			a.keepTaken()
-		}
-		switch {
-		// A name further on was only tried. Now it is the one to wait for.
-		case err == nil, at > 0 && errors.Is(err, ErrBusy) && c.now() < a.until:
-			weak = nil
-		case unsure && votes.again(ctx, c, deadline):
-			weak = err
-		case weak != nil && at == 0 && passing(err):
-			return weak // only the recount ran out of time
-		default:
+// attempt tries once to get all that is missing, and to start the hold.
+func (a *acquisition) attempt() error {
+	a.tidying = nil
+	if a.hold == nil {
+		a.hold = newHold(a.ctx, a.lock)
+		if err := a.reenter(); err != nil {
+			a.undo()
 			return err
 		}
+		a.taken, a.kept, a.width = 0, 0, len(a.fresh)
+	}
+	if a.kept > 0 && a.hold.Err() != nil {
+		a.undo()
+		return errSlipped
+	}
+
+	a.acceptReservation()
+	for deadline := a.waiter.deadline(); a.taken < len(a.fresh); {
+		if err := a.ask(deadline); err != nil {
+			return err
+		}
+	}
+
+	err := a.open()
+	if err != nil {
+		a.undo()
+	}
+	return err
+}
+
+var errSlipped = &fault.Outage{Cause: errors.New("one name was lost while the others were being taken")}
+
+// ask requests missing names in one round trip. It returns nil if it has got them,
+// or if there is a reason to ask again at once.
+func (a *acquisition) ask(deadline clock.Instant) error {
+	c, round := a.client, a.fresh[a.taken:min(a.taken+a.width, len(a.fresh))]
+	var ops []*store.Op
+	for i, p := range round {
+		ops = store.Append(ops, a.request(p, i == 0))
+	}
+	a.waiter.Mark()
+	c.store.Do(a.ctx, c.closed, deadline, ops)
+
+	for i, op := range ops {
+		reply := op.Outcome()
+		if a.granted(round[i].lease, &reply) {
+			a.taken, a.width = a.taken+1, len(a.fresh)
+			continue
+		}
+		err := a.refused(round[i], &reply)
+		// The names after this one are out of order, and must not be kept. Only if
+		// Redis is out of reach do their owners stay, to find what they may have left.
+		for j := i + 1; j < len(ops); j++ {
+			if later := ops[j].Outcome(); !store.Findable(err) || !store.Findable(later.Err) {
+				a.giveBack(round[j], &later)
+			}
+		}
+		a.keepTaken()
+		// Only the first name of a round joins a queue. This one is now the first.
+		if i > 0 && errors.Is(err, ErrBusy) && c.now() < a.waiter.until {
+			return nil
+		}
+		return err
+	}
+	if a.taken < len(a.fresh) {
+		a.keepTaken()
 	}
 	return nil
 }
 
-// unsure reports whether a refusal is too weak to end an attempt. One who may be
-// the holder is enough for a caller that waits, and so will ask again anyway.
-func (a *acquisition) unsure(r reply) bool {
-	if r.code != codeBusy {
-		return false
+// request returns the Op that asks for one name: an owner's first request, or the
+// check-in of one that has a place in the queue.
+func (a *acquisition) request(p *part, first bool) *store.Op {
+	if p.lease == nil {
+		p.lease = newLease(a.hold, p.target)
 	}
-	own := func(release *call) bool { return release.id == r.holder() }
-	return r.unheld || r.split && a.client.now() >= a.until || slices.ContainsFunc(a.tidying, own)
-}
-
-// takeCall asks for one name: an owner's first request, or a check-in.
-func (a *acquisition) takeCall(p *part, head bool) *call {
-	c := a.client
-	if p.grant == nil {
-		p.grant = newGrant(a.hold, p.target)
-	}
-	k := newCall(verbTake, a.claim, p.target.key, p.grant.id)
-	k.ttl, k.label = max(a.lease, a.minHold), a.label
+	op := p.lease.op(wire.Take, max(a.length(), a.minHold))
+	op.Label, op.Until, op.Backoff = a.label, a.waiter.until, a.backoff
 	if a.fenced && !a.shared() {
-		k.flags |= flagFenced
+		op.Flags |= wire.Fenced
 	}
-	if !a.placed {
-		k.owner = &p.grant.owner
-		k.flags |= flagFirst
+	if p.lease.state == asking {
+		op.Flags |= wire.First
 	}
-	waits := a.until > c.now()
-	if a.placed || head && c.queued && waits {
-		k.flags |= flagQueue
+	if p.lease.state == queued || first && a.client.now() < a.waiter.until {
+		op.Flags |= wire.Queue
 	}
-	if waits {
-		k.hurry = a.splits.span() // it grows, or a far server would never be heard
-	}
-	if a.resumes != nil {
-		a.resumes.rewrite(k, p)
-	}
-	return k
+	a.way.word(op, p)
+	return op
 }
 
-// granted takes in a grant, and reports whether any of its lease is left.
-func (a *acquisition) granted(g *grant, r reply) bool {
-	lease := a.lease
-	if g.token = r.a; a.resumes != nil {
-		g.token = a.resumes.Token
-		if !a.renewed {
-			lease = millis(r.a)
-		}
-	}
-	g.claimed, g.bare = true, r.bare
-	g.confirm(r.sent, lease)
-	return a.client.now() < g.deadline
-}
-
-// acceptOffer starts on a reservation, and leaves its claim to the watchdog.
-// The reservation lasts placeLease from the request that the offer names.
-func (a *acquisition) acceptOffer() bool {
-	offer, ok := a.waiter.takeOffer()
-	g, now := a.missing[0].grant, a.client.now()
-	sent := fromStamp(offer.n)
-	allowed := a.lease >= placeLease && a.minHold == 0 && len(a.targets) == 1 && !g.twinned
-	if !ok || !allowed || offer.owner != g.id || sent > now || safeUntil(sent, placeLease).sub(now) < offerMargin {
+// granted takes in a reply, and reports whether it is a grant with time left.
+func (a *acquisition) granted(l *lease, reply *store.Reply) bool {
+	if reply.Err != nil || reply.Code != wire.OK {
 		return false
 	}
-	g.token = offer.token
-	g.confirm(sent, placeLease)
-	g.renewAt = now.add(claimAfter)
-	a.taken, a.missing = a.missing, nil
-	return true
+	l.state, l.token, l.bare = held, reply.Token, reply.Bare
+	l.confirm(reply.Sent, cmp.Or(reply.Left, a.length()))
+	return a.client.now() < l.deadline()
 }
 
-// refused takes in any other answer. It returns nil if the name is to be asked
-// for again at once.
-func (a *acquisition) refused(p *part, r reply, queues bool) error {
-	c := a.client
-	p.grant.twinned = p.grant.twinned || r.twinned || r.err != nil
+// refused takes in any other reply, and tells the waiter what to wait for. It
+// returns nil if the name is to be asked for again at once.
+func (a *acquisition) refused(p *part, reply *store.Reply) error {
+	l, key := p.lease, p.target.key
+	l.twinned = l.twinned || reply.Twinned || reply.Err != nil
+	// An owner that may have a place or a grant is kept, or it would wait behind itself.
+	if reply.Queued && reply.Err == nil {
+		l.state = queued
+	} else if !store.Findable(reply.Err) {
+		a.giveBack(p, reply)
+	}
 	switch {
-	case r.err != nil:
-		if !inDoubt(r.err) {
-			a.giveBack(p, true)
-		}
-		return &lockError{a.kind, p.target.name, r.err}
-	case r.code == codeOK:
-		a.giveBack(p, true)
-		return errLate(a.lease)
-	case r.code == codeGone && a.resumes != nil:
-		return errStaleTicket
-	case r.code == codeGone: // its place has lapsed
-		a.giveBack(p, true)
-		return nil
+	case reply.Err != nil:
+		return l.error(reply.Err)
+	case reply.Code == wire.OK:
+		return errLate(a.length())
+	case reply.Code == wire.Gone:
+		return a.way.gone()
 	}
 
-	a.blocked = true
-	if queues {
-		a.placed = true
-		a.waiter.expect(p.grant.id, p.target.key, r.a, r.b)
+	watch := wake.Watch{Key: key, Due: reply.Due}
+	if reply.Queued {
+		watch.Owner, watch.Rank = l.ID, reply.Rank
 	} else {
-		a.giveBack(p, false)
-		a.waiter.watch(c.channel(p.target.key, a.kind), p.target.key, r.a)
+		watch.Channel, watch.OneWins = a.client.layout.Channel(key, string(a.kind)), a.kind == KindMutex
 	}
-	if r.split {
-		a.waiter.lookAt(c.now().add(a.splits.pause()))
-	} else {
-		a.splits = 0
+	a.waiter.Watch(watch)
+	if a.backoff = reply.Backoff; reply.RetryAt != 0 {
+		a.waiter.RetryAt(reply.RetryAt)
 	}
+	a.width = 1 // While this name is busy, the rest can wait.
 	if a.busy == nil || a.busy.name != p.target.name {
 		a.busy = &lockError{a.kind, p.target.name, ErrBusy}
 	}
 	return a.busy
 }
 
-// inDoubt reports whether an attempt may have left a place or a grant that the
-// next one can find. The owner is then kept, or it would wait behind itself.
-func inDoubt(err error) bool { return passing(err) && !errors.Is(err, sender.ErrUnacked) }
-
-// giveBack ends the part's owner. Another attempt takes a new id.
-func (a *acquisition) giveBack(p *part, announce bool) {
-	if k := p.grant.releaseCall(a.client.now()); k != nil {
-		if !announce && len(a.client.servers) > 1 {
-			k.flags &^= flagAnnounce
-		}
-		a.abandon(k)
-		a.tidying = append(a.tidying, k)
-	}
-	p.grant, a.placed = nil, a.placed && p != a.missing[0]
+// errLate is the outcome of a grant that is over before its reply arrives.
+func errLate(lease time.Duration) error {
+	return &fault.Outage{Cause: fmt.Errorf("the answer took longer than the lease of %v", lease)}
 }
 
-// abandon sends releases that nobody waits for. They go on trying through an
-// outage, since a grant that they miss would keep everyone out for its lease.
-func (a *acquisition) abandon(calls ...*call) {
-	for _, k := range calls {
-		if k.verb == verbRelease {
-			k.persist = min(max(a.lease, a.minHold), time.Minute)
-		}
+// acceptReservation takes the lock on a reservation alone, if one has come, and
+// leaves it to the watchdog to confirm. That saves a hand-off one round trip.
+// A reservation that cannot be used so is confirmed by the next check-in.
+func (a *acquisition) acceptReservation() {
+	r := a.waiter.Reservation()
+	// A shorter lease would cut the reservation, and MinHold must be in Redis first.
+	if r == nil || len(a.targets) > 1 || a.length() < wire.Place || a.minHold > 0 {
+		return
 	}
-	a.client.send(calls...)
+	l, now := a.fresh[0].lease, a.client.now()
+	if l == nil || l.ID != r.Owner || l.twinned || r.Sent > now || clock.SafeUntil(r.Sent, wire.Place).Sub(now) < reservationMargin {
+		return
+	}
+	l.state, l.token, l.renewAt = reserved, r.Token, now.Add(confirmAfter)
+	l.confirm(r.Sent, wire.Place)
+	a.taken++
 }
 
 // keepTaken has the watchdog keep names alive while the rest are waited for.
 func (a *acquisition) keepTaken() {
-	if len(a.taken) == 0 {
+	if a.kept == a.taken {
 		return
 	}
 	c := a.client
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, p := range a.taken {
-		p.grant.start(p, a.lease, true)
-		p.grant.pins++
-		c.watchdog.schedule(p.grant, c.now())
+	for _, p := range a.fresh[a.kept:a.taken] {
+		p.start(a.length(), untilReleased)
+		c.watchdog.schedule(p.lease, c.now())
 	}
-	a.early, a.taken = append(a.early, a.taken...), nil
+	a.kept = a.taken
 }
 
-// open starts the hold.
+// open starts the hold, now that every name has been granted.
 func (a *acquisition) open() error {
 	c, h := a.client, a.hold
-	if len(a.early) > 0 {
+	if a.kept > 0 {
 		// The lease starts with the last name.
-		if err := h.extend(a.ctx, a.early, a.lease, a.minHold); err != nil {
+		if err := h.extend(a.ctx, a.fresh[:a.kept], a.length(), a.minHold); errors.Is(err, ErrLost) && a.ctx.Err() == nil {
+			return errSlipped
+		} else if err != nil {
 			return err
 		}
 	}
+	upkeep := a.upkeep
+	if a.ttl != AutoRenew && !a.renewed {
+		upkeep = fixed
+	}
+
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.isClosed() {
 		return ErrClosed
 	}
 	now := c.now()
-	for _, p := range a.early {
-		p.grant.renewed = a.renewed
-		p.grant.pins--
+	for _, p := range a.fresh {
+		if p.start(a.length(), upkeep); p.lease.failure(now) != nil {
+			return errLate(a.length())
+		}
+		if a.maxHold > 0 {
+			p.lease.renewUntil = now.Add(a.maxHold)
+		}
 	}
-	for _, p := range a.taken {
-		p.grant.start(p, a.lease, a.renewed)
-	}
-	a.early, a.taken = nil, nil
 	for i := range h.parts {
-		p := &h.parts[i]
-		if err := p.grant.failure(now); err != nil {
-			if p.parent == nil {
-				return errLate(a.lease)
-			}
+		if err := h.parts[i].lease.failure(now); err != nil {
 			return err
 		}
 	}
-	h.pinned, h.since = a.pinned, now
+	h.since = now
 	for i := range h.parts {
 		p := &h.parts[i]
-		g := p.grant
-		if a.pinned {
-			g.pins++
-		}
+		p.pin(a.upkeep == untilReleased)
 		if a.minHold > 0 {
-			g.keepUntil = max(g.keepUntil, now.add(a.minHold))
+			p.lease.keepUntil = max(p.lease.keepUntil, now.Add(a.minHold))
 		}
-		if a.maxHold > 0 && p.parent == nil {
-			g.renewUntil = now.add(a.maxHold)
-		}
-		c.watchdog.schedule(g, now)
+		c.watchdog.schedule(p.lease, now)
 	}
 	return nil
 }
 
-// undo gives back whatever a failed acquisition has, and returns its error.
-func (a *acquisition) undo(err error) error {
-	c := a.client
-	calls, _ := a.hold.release(nil)
-	a.abandon(calls...)
-	calls = append(calls, a.tidying...)
-	if len(calls) > 0 && (errors.Is(err, ErrBusy) || errors.Is(err, sender.ErrUnacked)) {
-		deadline := c.now().add(min(tidyWait, c.timeout))
-		for _, k := range calls {
-			if k.wait(a.ctx, nil, deadline) != nil {
-				break
-			}
+// giveBack ends a part's owner after that reply. Another attempt takes a new id.
+func (a *acquisition) giveBack(p *part, reply *store.Reply) {
+	if op := p.lease.releaseOp(a.client.now()); op != nil {
+		op.Tidy = reply.Code == wire.Busy
+		a.abandon(store.Append(nil, op))
+	}
+	p.lease = nil
+}
+
+// undo gives back all that the acquisition has. Another attempt starts afresh.
+func (a *acquisition) undo() {
+	if a.hold != nil {
+		ops, _ := a.hold.release()
+		a.abandon(ops)
+		a.hold, a.fresh = nil, nil
+	}
+}
+
+// abandon sends releases that nobody waits for. They go on trying through an
+// outage, since a grant that they miss would keep everyone out for its lease.
+func (a *acquisition) abandon(ops []*store.Op) {
+	for _, op := range ops {
+		op.Persist = max(a.length(), a.minHold)
+	}
+	a.client.store.Send(ops)
+	a.tidying = append(a.tidying, ops...)
+}
+
+// linger waits briefly for what a refused call has given back, if Redis is answering.
+func (a *acquisition) linger(err error) {
+	if len(a.tidying) == 0 || !errors.Is(err, ErrBusy) && (!fault.Passing(err) || store.Findable(err)) {
+		return
+	}
+	deadline := a.client.now().Add(min(tidyWait, a.client.timeout))
+	for _, op := range a.tidying {
+		if op.Wait(a.ctx, nil, deadline) != nil {
+			return
 		}
 	}
-	return err
 }

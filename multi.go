@@ -11,18 +11,18 @@ const maxNames = 1000
 // A MultiMutex holds the [Mutex] of each of several names, all or none. It takes
 // them in sorted order, so callers that list them differently do not deadlock.
 // Losing one name loses the hold.
-type MultiMutex struct{ lock lock }
+type MultiMutex struct{ spec spec }
 
 // MultiMutex returns the lock of up to 1,000 names. A repeated name counts once.
 func (c *Client) MultiMutex(names []string, opts ...LockOption) *MultiMutex {
 	names = slices.Compact(slices.Sorted(slices.Values(names)))
 	m := &MultiMutex{}
-	m.lock.init(c, KindMutex, 1, opts, names...)
+	m.spec.init(c, KindMutex, 1, opts, names...)
 	switch {
 	case len(names) == 0 || len(names) > maxNames:
-		m.lock.err = invalid("there are %d names; give from 1 to %d", len(names), maxNames)
-	case m.lock.fenced:
-		m.lock.err = invalid("several names have no one token; remove Fenced, or lock each name's Mutex")
+		m.spec.err = invalid("there are %d names; give from 1 to %d", len(names), maxNames)
+	case m.spec.fenced:
+		m.spec.err = invalid("several names have no one token; remove Fenced, or lock each name's Mutex")
 	}
 	return m
 }
@@ -36,13 +36,13 @@ func (m *MultiMutex) Lock(ctx context.Context) (context.Context, *Hold, error) {
 // alive while it waits for the rest, and the lease starts with the last. Names
 // that ctx holds are re-entered.
 func (m *MultiMutex) TryLock(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
-	return m.lock.whole().acquire(ctx, wait, lease)
+	return m.spec.whole().acquire(ctx, wait, lease)
 }
 
 // Unlock releases all the names: see [Hold.Unlock].
-func (m *MultiMutex) Unlock(h *Hold) error { return m.lock.whole().unlock(h) }
+func (m *MultiMutex) Unlock(h *Hold) error { return m.spec.whole().unlock(h) }
 
 // Do is [Mutex.Do] for all the names.
 func (m *MultiMutex) Do(ctx context.Context, wait, lease time.Duration, fn func(context.Context) error) error {
-	return m.lock.whole().do(ctx, wait, lease, fn)
+	return m.spec.whole().do(ctx, wait, lease, fn)
 }

@@ -55,9 +55,9 @@ func eventFor(err error) EventType {
 	return EventFailed
 }
 
-func (l *lock) emit(ctx context.Context, t EventType, d time.Duration, err error) {
-	if o := l.client.observer; o != nil && l.kind != KindLatch {
-		o.Observe(ctx, Event{Type: t, Kind: l.kind, Name: l.name(), Label: l.label, Duration: d, Err: err})
+func (s *spec) emit(ctx context.Context, t EventType, d time.Duration, err error) {
+	if o := s.client.observer; o != nil && s.kind != KindLatch {
+		o.Observe(ctx, Event{Type: t, Kind: s.kind, Name: s.name(), Label: s.label, Duration: d, Err: err})
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/sender"
 )
 
@@ -19,8 +20,6 @@ const (
 
 const (
 	shortest = 10 * time.Millisecond
-	// longest stands in for any longer duration, so that sums cannot overflow.
-	longest  = 100 * 365 * 24 * time.Hour
 	maxLabel = 1 << 10
 )
 
@@ -185,7 +184,7 @@ func checkDuration(what string, d time.Duration) (time.Duration, error) {
 	if d < shortest {
 		return 0, invalid("%s is %v; it must be at least %v, written with its unit, as in 10*time.Second", what, d, shortest)
 	}
-	return min(d, longest), nil
+	return min(d, clock.Longest), nil
 }
 
 func checkOptional(what string, d time.Duration) (time.Duration, error) {

@@ -17,6 +17,8 @@ import (
 
 	"github.com/alicebob/miniredis/v2/proto"
 	"github.com/redis/go-redis/v9"
+
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // simLongestDelay bounds how long a request or a message is on its way. The
@@ -123,7 +125,7 @@ func (l *simLink) transmit(command []any) (any, error) {
 	}
 	text := fmt.Sprintln(command[2:]...)
 	owners, sent := simOwner.FindAllString(text, -1), time.Now()
-	isRelease := slices.Contains(strings.Fields(text), string(verbRelease))
+	isRelease := slices.Contains(strings.Fields(text), wire.Release.Name)
 	if !isRelease {
 		owners = owners[:1] // a resume also names the owner that it replaces
 	}

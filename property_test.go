@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/leasehold/leasehold/internal/testredis"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // The property tests run real Clients against the real script, in virtual time,
@@ -116,7 +117,7 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 		{name: "a reservation gets no new token", from: `record\.token = fence\(\)`, to: `record.token = '1'`, harm: ruleTokens},
 		{name: "the queue has no expiry", from: `call\('pexpire', queueKey, PLACE\)`, to: ``, harm: ruleExpiry},
 		{name: "an offer counts from its arrival", harm: ruleExclusion, arriving: func(c *Client, payload string) string {
-			return offer.ReplaceAllString(payload, fmt.Sprint("offer ", c.now().stamp()))
+			return offer.ReplaceAllString(payload, fmt.Sprint("offer ", wire.Stamp(c.now())))
 		}},
 	} {
 		t.Run(c.name, func(t *testing.T) {

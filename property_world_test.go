@@ -13,6 +13,8 @@ import (
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/require"
+
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // A simRule is a property that every run must keep.
@@ -192,7 +194,7 @@ func (w *simWorld) run(command []any, owner string, isRelease bool) (any, time.D
 	w.checkBeliefs()
 	if w.crowded {
 		command = slices.Clone(command)
-		command[3+command[2].(int)] = modeCrowded // the first argument after the keys
+		command[3+command[2].(int)] = 2 // the first argument after the keys
 	}
 	now := w.clock(time.Now())
 	x, err := w.server.execute(command, now)
@@ -230,12 +232,12 @@ func (w *simWorld) look(command []any) (any, error) {
 // inspect reads the lock. w.mu is held.
 func (w *simWorld) inspect() {
 	// Client.Inspect may sleep, and the clock has to stand still.
-	l := &w.inspector.Mutex(simName).lock
-	r := l.ask(context.Background(), verbInspect, "")
-	if r.err != nil {
-		w.violate(ruleErrors, "inspect: %v", r.err)
+	l := &w.inspector.Mutex(simName).spec
+	r := l.ask(context.Background(), wire.Inspect, "")
+	if r.Err != nil {
+		w.violate(ruleErrors, "inspect: %v", r.Err)
 	}
-	info := describe(l.targets[0], r)
+	info := describe(l.targets[0], r.Lock)
 	w.info, w.infoAt = info, w.clock(time.Now()).Truncate(time.Millisecond)
 	for _, o := range slices.Concat(info.Holders, info.Waiters) {
 		if o.PID == 0 {

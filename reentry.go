@@ -4,13 +4,18 @@ import (
 	"context"
 	"errors"
 	"time"
+
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/fault"
+	"github.com/leasehold/leasehold/internal/store"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // find returns the part through which the chain of holds from h has a name, or
 // nil. Only the innermost hold of the name counts, released or not.
 func (c *Client) find(h *Hold, name string) *part {
 	for ; h != nil; h = h.outer {
-		if h.claim.client == c && h.claim.kind != KindSemaphore {
+		if h.lock.client == c && h.lock.kind != KindSemaphore {
 			if i := h.index(name); i >= 0 {
 				return &h.parts[i]
 			}
@@ -20,52 +25,50 @@ func (c *Client) find(h *Hold, name string) *part {
 }
 
 // holdCount is the depth of the owner through which ctx holds the lock, or 0.
-func (l *lock) holdCount(ctx context.Context) int {
-	c := l.client
-	p := c.find(holdOf(ctx), l.targets[0].name)
-	if p == nil || p.hold.claim.kind != l.kind || p.hold.Err() != nil {
+func (s *spec) holdCount(ctx context.Context) int {
+	c := s.client
+	p := c.find(holdOf(ctx), s.targets[0].name)
+	if p == nil || p.hold.lock.kind != s.kind || p.hold.Err() != nil {
 		return 0
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return int(p.grant.depth)
+	return int(p.lease.depth)
 }
 
 // reenter takes the names that the caller's context already holds, and lists
-// the others as missing.
+// the others as fresh.
 func (a *acquisition) reenter() error {
 	c, h := a.client, a.hold
-	var parts []*part
+	a.fresh = h.list[:0]
+	var entered []*part
 	for i := range h.parts {
 		p := &h.parts[i]
-		if h.outer != nil && a.kind != KindSemaphore && a.resumes == nil {
-			if err := a.enter(p, c.find(h.outer, p.target.name)); err != nil {
+		if a.outer != nil && a.kind != KindSemaphore {
+			if err := a.enter(p, c.find(a.outer, p.target.name)); err != nil {
 				return &lockError{a.kind, p.target.name, err}
 			}
 		}
 		if p.parent == nil {
-			a.missing = append(a.missing, p)
+			a.fresh = append(a.fresh, p)
 		} else {
-			parts = append(parts, p)
+			entered = append(entered, p)
 		}
 	}
-	if parts == nil {
+	if entered == nil {
 		return nil
 	}
 
-	// Renewal follows the outermost hold, so only a lease that the caller chose
-	// adds to the time left.
-	var lease time.Duration
-	if a.explicit {
-		lease = a.lease
-	}
-	calls := make([]*call, len(parts))
+	// Renewal follows the outermost hold, so only a lease that the caller chose adds
+	// to the time left. AutoRenew is zero.
+	ttl := min(a.ttl, clock.Longest)
+	var ops []*store.Op
 	c.mu.Lock()
-	for i, p := range parts {
-		calls[i] = p.grant.depthCall(max(lease, a.minHold))
+	for _, p := range entered {
+		ops = store.Append(ops, p.lease.depthOp(max(ttl, a.minHold)))
 	}
 	c.mu.Unlock()
-	return c.confirm(a.ctx, a.waiter.deadline(c.now(), a.until), parts, calls, lease)
+	return c.update(a.ctx, a.waiter.deadline(), entered, ops, ttl)
 }
 
 // enter makes p a child of parent, unless parent is nil or released.
@@ -85,18 +88,18 @@ func (a *acquisition) enter(p, parent *part) error {
 		if err := c.usable(a.ctx); err != nil {
 			return err
 		}
-		if c.now() >= a.until {
+		if c.now() >= a.waiter.until {
 			return ErrBusy
 		}
-		a.waiter.began()
-		timer := time.NewTimer(a.until.sub(c.now()))
+		a.waiter.report()
+		timer := time.NewTimer(a.waiter.until.Sub(c.now()))
 		defer timer.Stop()
 		select {
 		case turn <- struct{}{}:
 		case <-timer.C:
 			return ErrBusy
 		case <-a.ctx.Done():
-			return ended(a.ctx)
+			return fault.Ended(a.ctx)
 		case <-c.closed:
 			return ErrClosed
 		}
@@ -107,65 +110,57 @@ func (a *acquisition) enter(p, parent *part) error {
 	return err
 }
 
-// admit joins p to its parent's grant, or returns the turn that it needs first.
+// admit joins p to its parent's lease, or returns the turn that it needs first.
 func (a *acquisition) admit(p, parent *part, hasTurn bool) (chan struct{}, error) {
-	c, g := a.client, parent.grant
-	var lost losses
-	defer lost.tell()
+	c, l := a.client, parent.lease
+	var over losses
+	defer over.tell()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	err := parent.hold.state(c.now(), &lost)
-	held := g.root.claim
+	err := parent.hold.state(c.now(), &over)
+	outer := l.root.lock
 	switch {
 	case parent.hold.released:
 		return nil, nil
 	case errors.Is(err, ErrLost):
 		return nil, err
-	case held.kind != a.kind:
-		return nil, errShape(string(held.kind))
-	case held.shared() && !a.shared():
+	case outer.kind != a.kind:
+		return nil, wire.ErrShape(outer.shape())
+	case outer.shared() && !a.shared():
 		return nil, invalid("a read hold cannot be upgraded; release it, then take the write lock")
-	case a.fenced && !a.shared() && g.token == 0:
+	case a.fenced && !a.shared() && l.token == 0:
 		return nil, invalid("the hold being re-entered has no token; take the outermost one with Fenced too")
-	case !held.shared() && !hasTurn:
+	case !outer.shared() && !hasTurn:
 		if parent.turn == nil {
 			parent.turn = make(chan struct{}, 1)
 		}
 		return parent.turn, nil
 	}
-	if g.inner == nil {
-		g.inner = map[*Hold]struct{}{}
+	if l.inner == nil {
+		l.inner = map[*Hold]struct{}{}
 	}
-	g.inner[p.hold] = struct{}{}
-	g.depth++
+	l.inner[p.hold] = struct{}{}
+	l.depth++
 	parent.hold.children++
-	p.grant, p.parent, p.counted = g, parent, true
+	p.lease, p.parent, p.counted = l, parent, true
 	return nil, nil
-}
-
-// depthCall writes the depth to Redis, and the record if there is none. Client.mu is held.
-func (g *grant) depthCall(ttl time.Duration) *call {
-	k := g.call(verbDepth, ttl)
-	g.seq++
-	k.seq, k.depth, k.label = g.seq, g.depth, g.root.claim.label
-	return k
 }
 
 // finish appends the holds that are now over: released, as are their inner
 // holds. Client.mu is held.
-func (h *Hold) finish(over []*Hold) []*Hold {
+func (h *Hold) finish(done []*Hold) []*Hold {
 	if !h.released || h.children > 0 {
-		return over
+		return done
 	}
-	over = append(over, h)
+	done = append(done, h)
 	for i := range h.parts {
 		if parent := h.parts[i].parent; parent != nil {
 			if parent.turn != nil {
-				<-parent.turn // never blocks: this part filled it
+				<-parent.turn // This never blocks, since this part filled it.
 			}
 			parent.hold.children--
-			over = parent.hold.finish(over)
+			done = parent.hold.finish(done)
 		}
 	}
-	return over
+	return done
 }

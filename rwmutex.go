@@ -3,6 +3,8 @@ package leasehold
 import (
 	"context"
 	"time"
+
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // An RWMutex admits any number of readers or one writer, in order of arrival,
@@ -12,7 +14,7 @@ type RWMutex struct{ w Mutex }
 // RWMutex returns the read-write lock of that name.
 func (c *Client) RWMutex(name string, opts ...LockOption) *RWMutex {
 	rw := &RWMutex{}
-	rw.w.lock.init(c, KindRWMutex, rwSize, opts, name)
+	rw.w.spec.init(c, KindRWMutex, wire.Writer, opts, name)
 	return rw
 }
 
@@ -42,11 +44,11 @@ func (rw *RWMutex) RLock(ctx context.Context) (context.Context, *Hold, error) {
 // Inside a read or write hold it re-enters that hold, and never waits behind a
 // queued writer. Asking for the write lock inside a read hold is [ErrInvalid].
 func (rw *RWMutex) TryRLock(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
-	return claim{&rw.w.lock, 1}.acquire(ctx, wait, lease)
+	return lock{&rw.w.spec, 1}.acquire(ctx, wait, lease)
 }
 
 // RUnlock releases a hold from RLock or TryRLock.
-func (rw *RWMutex) RUnlock(h *Hold) error { return claim{&rw.w.lock, 1}.unlock(h) }
+func (rw *RWMutex) RUnlock(h *Hold) error { return lock{&rw.w.spec, 1}.unlock(h) }
 
 // IsHeld is [Mutex.IsHeld], for a reader or the writer.
 func (rw *RWMutex) IsHeld(ctx context.Context) bool { return rw.w.IsHeld(ctx) }

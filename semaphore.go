@@ -3,6 +3,8 @@ package leasehold
 import (
 	"context"
 	"time"
+
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // maxSize keeps sums of permits exact in Lua's numbers.
@@ -10,15 +12,15 @@ const maxSize int64 = 1 << 50
 
 // A Semaphore hands out leased permits in order of arrival, so that small
 // requests do not starve a large one. It is not re-entrant.
-type Semaphore struct{ lock lock }
+type Semaphore struct{ spec spec }
 
 // Semaphore returns the semaphore of that name, which needs no setting up. All
 // who use it at one time must give the same size; an idle one takes any.
 func (c *Client) Semaphore(name string, size int, opts ...LockOption) *Semaphore {
 	s := &Semaphore{}
-	s.lock.init(c, KindSemaphore, int64(size), opts, name)
+	s.spec.init(c, KindSemaphore, int64(size), opts, name)
 	if size < 1 || int64(size) > maxSize {
-		s.lock.err = invalid("the size is %d; it must be from 1 to %d", size, maxSize)
+		s.spec.err = invalid("the size is %d; it must be from 1 to %d", size, maxSize)
 	}
 	return s
 }
@@ -30,27 +32,26 @@ func (s *Semaphore) Acquire(ctx context.Context, n int) (context.Context, *Hold,
 
 // TryAcquire is [Mutex.TryLock] for n permits, all or none.
 func (s *Semaphore) TryAcquire(ctx context.Context, n int, wait, lease time.Duration) (context.Context, *Hold, error) {
-	return claim{&s.lock, int64(n)}.acquire(ctx, wait, lease)
+	return lock{&s.spec, int64(n)}.acquire(ctx, wait, lease)
 }
 
 // Release returns a hold's permits: see [Hold.Unlock].
-func (s *Semaphore) Release(h *Hold) error { return s.lock.whole().unlock(h) }
+func (s *Semaphore) Release(h *Hold) error { return s.spec.whole().unlock(h) }
 
 // Available asks Redis how many permits nobody holds. They may be kept for a
 // larger request that is waiting.
 func (s *Semaphore) Available(ctx context.Context) (int, error) {
-	l := &s.lock
-	r := l.ask(ctx, verbPeek, "")
-	if r.err != nil {
-		return 0, r.err
+	r := s.spec.ask(ctx, wire.Peek, "")
+	switch {
+	case r.Err != nil:
+		return 0, r.Err
+	case r.Code == wire.Gone:
+		return int(s.spec.size), nil
+	case r.Lock.Shape != s.spec.shape():
+		return 0, s.spec.wrap(wire.ErrShape(r.Lock.Shape))
 	}
-	if r.code == codeOK {
-		if kind, size := parseShape(r.texts[0]); kind != l.kind || size != l.size {
-			return 0, l.wrap(errShape(r.texts[0]))
-		}
-	}
-	return int(l.size - r.a), nil
+	return int(s.spec.size - r.Lock.Used), nil
 }
 
 // Key returns the Redis key of the semaphore's hash.
-func (s *Semaphore) Key() string { return s.lock.targets[0].key }
+func (s *Semaphore) Key() string { return s.spec.targets[0].key }

@@ -4,243 +4,264 @@ import (
 	"container/heap"
 	"slices"
 	"time"
+
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/store"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 const (
-	// checkEvery is how often a hold is looked for in Redis, to notice that it
-	// has vanished. With many holds it stretches, to checkRate checks a second.
+	// checkEvery is how often a lease is looked for in Redis, to notice that it has
+	// vanished. With many leases it stretches, to checkRate checks a second.
 	checkEvery = 900 * time.Millisecond
 	checkRate  = 2000
-	// A grant made in a crowded batch gets its record if it lasts this long.
-	recordWithin = grid
-	// sendTogether bounds how long one tick keeps the lock.
+	// A lease that was granted without its record gets one if it lasts this long.
+	recordWithin = clock.Grid
+	// sendTogether bounds how long one tick keeps Client.mu.
 	sendTogether = 256
 )
 
-// The watchdog keeps every grant's deadlines on one timer. It never waits for
+// The watchdog keeps every lease's deadlines on one timer. It never waits for
 // Redis, so a hold ends on time whatever the network does. Its state is guarded
 // by Client.mu.
 type watchdog struct {
 	client    *Client
-	grants    grantHeap
+	leases    leaseHeap
 	timer     *time.Timer
-	armed     instant
-	stretched bool // some checks were put off because of the number of holds
+	armed     clock.Instant
+	stretched bool // Some checks were put off because of the number of leases.
 }
 
-func (w *watchdog) init(c *Client) { w.client, w.armed = c, never }
-
-// schedule starts watching a grant, or takes in a change to its times.
-func (w *watchdog) schedule(g *grant, now instant) {
-	if g.depth == 0 || g.lost != nil || w.client.isClosed() {
+// schedule starts watching a lease, or takes in a change to its times.
+func (w *watchdog) schedule(l *lease, now clock.Instant) {
+	if l.state >= lost || w.client.isClosed() {
 		return
 	}
-	if g.checkAt == 0 {
-		g.checkAt = w.nextCheck(g, now)
+	if l.checkAt == 0 {
+		l.checkAt = w.nextCheck(l, now)
 	}
-	g.due = min(g.deadline, g.checkAt)
-	if g.renewed || !g.claimed {
-		g.due = min(g.due, g.renewAt)
+	l.due = min(l.deadline(), l.checkAt)
+	if l.renewed || l.state == reserved {
+		l.due = min(l.due, l.renewAt)
 	}
-	if g.index < 0 {
-		heap.Push(&w.grants, g)
+	if l.index < 0 {
+		heap.Push(&w.leases, l)
 	} else {
-		heap.Fix(&w.grants, int(g.index))
+		heap.Fix(&w.leases, int(l.index))
 	}
 	w.arm(now)
 }
 
-func (w *watchdog) nextCheck(g *grant, now instant) instant {
+func (w *watchdog) nextCheck(l *lease, now clock.Instant) clock.Instant {
 	every := checkEvery
-	if g.bare && g.checkAt == 0 {
-		return now.add(recordWithin).floor(grid / 2)
+	if l.bare && l.checkAt == 0 {
+		return now.Add(recordWithin).Floor(clock.Grid / 2)
 	}
-	if trust := g.trust(); trust < longest {
-		return now.add(min(every, trust/3))
+	if cut := l.cut(); cut < clock.Longest {
+		return now.Add(min(every, cut/3))
 	}
-	if spread := time.Duration(len(w.grants)) * (time.Second / checkRate); spread > every {
-		every, w.stretched = max(every, min(spread, g.lease/3+grid)), true
+	if spread := time.Duration(len(w.leases)) * (time.Second / checkRate); spread > every {
+		every, w.stretched = max(every, min(spread, l.length/3+clock.Grid)), true
 	}
-	return now.add(every).floor(grid)
+	return now.Add(every).Floor(clock.Grid)
 }
 
-func (w *watchdog) arm(now instant) {
-	if len(w.grants) == 0 || w.grants[0].due >= w.armed {
+func (w *watchdog) arm(now clock.Instant) {
+	if len(w.leases) == 0 || w.leases[0].due >= w.armed {
 		return
 	}
-	w.armed = w.grants[0].due
+	w.armed = w.leases[0].due
 	if w.timer == nil {
-		w.timer = time.AfterFunc(w.armed.sub(now), w.tick)
+		w.timer = time.AfterFunc(w.armed.Sub(now), w.tick)
 	} else {
-		w.timer.Reset(w.armed.sub(now))
+		w.timer.Reset(w.armed.Sub(now))
 	}
 }
 
-func (w *watchdog) remove(g *grant) {
-	if g.index < 0 {
+func (w *watchdog) remove(l *lease) {
+	if l.index < 0 {
 		return
 	}
-	heap.Remove(&w.grants, int(g.index))
-	if w.stretched && len(w.grants) <= checkRate/2 {
+	heap.Remove(&w.leases, int(l.index))
+	if w.stretched && len(w.leases) <= checkRate/2 {
 		w.stretched = false
 		now := w.client.now()
-		for _, other := range slices.Clone(w.grants) {
+		for _, other := range slices.Clone(w.leases) {
 			other.checkAt = min(other.checkAt, w.nextCheck(other, now))
 			w.schedule(other, now)
 		}
 	}
 }
 
-// stop ends all watching. It returns the holds that were watched, and the claims
-// that some of them still need to have their lease.
-func (w *watchdog) stop() (holds []*Hold, claims []*call) {
+// stop ends all watching. It returns the holds that were watched, and the Ops that
+// confirm those of them which still rest on a reservation.
+func (w *watchdog) stop() (holds []*Hold, ops []*store.Op) {
 	if w.timer != nil {
 		w.timer.Stop()
 	}
-	for _, g := range w.grants {
-		g.index = -1
-		holds = g.appendHolds(holds)
-		if !g.claimed {
-			k := g.claimCall()
-			k.then = func(k *call) { w.answered(g, k) }
-			claims = append(claims, k)
+	for _, l := range w.leases {
+		l.index = -1
+		holds = l.appendHolds(holds)
+		if l.state == reserved {
+			ops = append(ops, w.follow(l, l.confirmOp()))
 		}
 	}
-	w.grants = nil
-	return holds, claims
+	w.leases = nil
+	return holds, ops
 }
 
+// tick ends the leases that have run out, and sends what is due for the others.
 func (w *watchdog) tick() {
 	c := w.client
 	for more := true; more; {
 		var (
-			calls []*call
-			lost  losses
+			ops  []*store.Op
+			over losses
 		)
 		c.mu.Lock()
 		now := c.now()
 		for n := 0; ; n++ {
-			if more = len(w.grants) > 0 && w.grants[0].due <= now; !more || n == sendTogether {
+			if more = len(w.leases) > 0 && w.leases[0].due <= now; !more || n == sendTogether {
 				break
 			}
-			g := w.grants[0]
-			if err := g.failure(now); err != nil {
-				lost.add(g, err)
+			l := w.leases[0]
+			if err := l.failure(now); err != nil {
+				over.add(l, err)
 				continue
 			}
-			if k := w.visit(g, now); k != nil {
-				calls = append(calls, k)
+			if op := w.visit(l, now); op != nil {
+				ops = append(ops, w.follow(l, op))
 			}
-			w.schedule(g, now)
+			w.schedule(l, now)
 		}
 		if !more {
-			w.armed = never
+			w.armed = clock.Never
 			w.arm(now)
 		}
 		c.mu.Unlock()
-		lost.tell()
-		c.send(calls...)
+		over.tell()
+		c.store.Send(ops)
 	}
 }
 
-// visit returns the claim, renewal or check that is due, if any. One that is
-// not answered in good time is made again, on another connection.
-func (w *watchdog) visit(g *grant, now instant) (k *call) {
-	again := min(g.lease/8, time.Second)
-	switch {
-	case !g.claimed && now >= g.renewAt:
-		again = min(again, offerMargin/8)
-		k = g.claimCall()
-	case g.renewed && now >= g.renewAt && now < g.renewUntil && (g.pins > 0 || g.root.ctx.Err() == nil):
-		k = g.call(verbRenew, g.lease)
-	case now >= g.renewAt && g.renewed:
-		g.renewAt = now.add(g.lease / 3)
+// visit returns the renewal or the check that is due, if any.
+func (w *watchdog) visit(l *lease, now clock.Instant) *store.Op {
+	op := l.renewal(now)
+	if op == nil && now >= l.checkAt {
+		op = l.check(now)
 	}
+	// A renewal is a check too, but it writes no record.
+	if op != nil && (!l.bare || op.Verb == wire.Depth) {
+		l.checkAt = w.nextCheck(l, now)
+	}
+	return op
+}
+
+// renewal returns the Op that confirms a reservation or renews the lease, if one is
+// due. One that is not answered in good time is made again, on another connection.
+func (l *lease) renewal(now clock.Instant) (op *store.Op) {
+	patience := min(l.length/8, time.Second)
 	switch {
-	case k != nil:
-		k.patience, g.renewAt = again, now.add(again)
-	case now >= g.checkAt && g.bare:
-		k, again = g.depthCall(0), checkEvery
-	case now >= g.checkAt:
-		k, again = g.call(verbRenew, 0), checkEvery
-		if g.trust() < longest {
-			k.ttl = time.Millisecond // changes no lease, and has the repair acknowledged
-		}
+	case now < l.renewAt:
+		return nil
+	case l.state == reserved:
+		op, patience = l.confirmOp(), min(patience, reservationMargin/8)
+	case l.renewed && now < l.renewUntil && (l.pins > 0 || l.root.ctx.Err() == nil):
+		op = l.op(wire.Renew, l.length)
 	default:
+		l.renewAt = now.Add(l.length / 3)
 		return nil
 	}
-	if !g.bare || k.patience == 0 { // a renewal is a check too, but writes no record
-		g.checkAt = w.nextCheck(g, now)
-	}
-	k.deadline = now.add(again)
-	k.then = func(k *call) { w.answered(g, k) }
-	return k
+	l.renewAt = now.Add(patience)
+	op.Patience, op.Deadline = patience, l.renewAt
+	return op
 }
 
-func (w *watchdog) answered(g *grant, k *call) {
-	c, ttl, renewal := w.client, k.ttl, k.verb == verbRenew && k.patience > 0
-	recorded := k.verb == verbDepth
-	r := k.outcome()
-	if recorded && r.err == nil {
-		c.mu.Lock()
-		g.bare = false
-		c.mu.Unlock()
+// check returns the Op that looks whether Redis still has the lease.
+func (l *lease) check(now clock.Instant) (op *store.Op) {
+	switch {
+	case l.bare:
+		op = l.depthOp(0)
+	case l.cut() < clock.Longest:
+		// The script repairs a cut. This TTL changes no lease, and has replicas acknowledge that.
+		op = l.op(wire.Renew, time.Millisecond)
+	default:
+		op = l.op(wire.Renew, 0)
 	}
-	if r.err == nil && c.hear(g, ttl, r) == nil && renewal && c.observer != nil {
-		c.reporter.post(false, func() { g.root.claim.emit(&g.root.ctx, EventRenewed, 0, nil) })
-	}
+	op.Deadline = now.Add(checkEvery)
+	return op
 }
 
-// hear takes in the answer to a request that was to leave the grant at least
-// lease. It returns an error if the grant is over.
-func (c *Client) hear(g *grant, lease time.Duration, r reply) error {
-	var lost losses
-	defer lost.tell()
+// follow has the Op's reply taken in when it comes.
+func (w *watchdog) follow(l *lease, op *store.Op) *store.Op {
+	c, verb, ttl, renewal := w.client, op.Verb, op.TTL, op.Verb == wire.Renew && op.Patience > 0
+	op.Then = func(op *store.Op) {
+		reply := op.Outcome()
+		if reply.Err != nil {
+			return // The watchdog asks again while there is time.
+		}
+		if verb == wire.Depth {
+			c.mu.Lock()
+			l.bare = false
+			c.mu.Unlock()
+		}
+		if c.hear(l, ttl, &reply) == nil && renewal && c.observer != nil {
+			c.reporter.post(false, func() { l.root.lock.emit(&l.root.ctx, EventRenewed, 0, nil) })
+		}
+	}
+	return op
+}
+
+// hear takes in the reply to a request that was to leave the lease at least ttl.
+// It returns an error if the lease is over.
+func (c *Client) hear(l *lease, ttl time.Duration, reply *store.Reply) error {
+	var over losses
+	defer over.tell()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if g.depth == 0 {
+	if l.state == released {
 		return errReleased
 	}
 	now := c.now()
-	err := g.failure(now)
-	if err == nil && r.code != codeOK {
-		err = g.error(errVanished)
+	err := l.failure(now)
+	if err == nil && reply.Code != wire.OK {
+		err = l.error(errVanished)
 	}
 	if err != nil {
-		lost.add(g, err)
+		over.add(l, err)
 		return err
 	}
-	g.confirm(r.sent, lease)
-	if lease >= g.lease {
-		g.claimed, g.renewAt = true, g.renewalAfter(r.sent)
+	l.confirm(reply.Sent, ttl)
+	if ttl >= l.length {
+		l.state, l.renewAt = held, l.renewalAfter(reply.Sent)
 	}
-	c.watchdog.schedule(g, now)
+	c.watchdog.schedule(l, now)
 	return nil
 }
 
-// grantHeap orders grants by when they are due.
-type grantHeap []*grant
+// leaseHeap orders leases by when they are due.
+type leaseHeap []*lease
 
-func (h grantHeap) Len() int           { return len(h) }
-func (h grantHeap) Less(i, j int) bool { return h[i].due < h[j].due }
+func (h leaseHeap) Len() int           { return len(h) }
+func (h leaseHeap) Less(i, j int) bool { return h[i].due < h[j].due }
 
-func (h grantHeap) Swap(i, j int) {
+func (h leaseHeap) Swap(i, j int) {
 	h[i], h[j] = h[j], h[i]
 	h[i].index, h[j].index = int32(i), int32(j)
 }
 
-func (h *grantHeap) Push(x any) {
-	g := x.(*grant)
-	g.index = int32(len(*h))
-	*h = append(*h, g)
+func (h *leaseHeap) Push(x any) {
+	l := x.(*lease)
+	l.index = int32(len(*h))
+	*h = append(*h, l)
 }
 
-func (h *grantHeap) Pop() any {
+func (h *leaseHeap) Pop() any {
 	last := len(*h) - 1
-	g := (*h)[last]
-	g.index, (*h)[last] = -1, nil
+	l := (*h)[last]
+	l.index, (*h)[last] = -1, nil
 	if *h = (*h)[:last]; cap(*h) > 4096 && last < cap(*h)/4 {
 		*h = slices.Clone(*h)
 	}
-	return g
+	return l
 }

@@ -98,8 +98,7 @@ func (r Rule[T]) check(c *Client) error {
 	case r.Key != nil && len(r.Name)+len(":k") > maxName:
 		return invalid("the name has %d bytes, which leaves no room for a key within %d; shorten it", len(r.Name), maxName)
 	}
-	_, err := c.Mutex(r.Name, r.Options...).lock.whole().check(r.Lease)
-	return err
+	return c.Mutex(r.Name, r.Options...).spec.whole().check(r.Lease)
 }
 
 // wrap names the rule in err.

@@ -1,14 +1,11 @@
 -- What every other part shares. scripts.go joins the files of this folder into
--- one script, and docs/protocol.md describes the keys and the messages.
+-- one script, and docs/protocol.md describes the keys and the messages. The names
+-- in capitals that no file defines come from Constants in internal/wire.
 --
 -- Redis runs the whole text on every call. Parts that a free lock never needs
 -- are therefore modules: functions that use() runs at most once a call.
 
 local call, format, match = redis.call, string.format, string.match
-
--- Reply codes: done; no such owner; held by another.
-local OK, GONE, BUSY = 1, 2, 3
-local MUTEX = 'mutex:1'
 
 -- The operation in hand: the lock's hash, the stem of its other keys, the
 -- owner that asks, and its terms (see dispatch.lua).

@@ -1,10 +1,10 @@
 -- Runs what plain.lua has left of a batch. Each operation fails alone.
 --
 -- KEYS: one hash an operation.
--- ARGV: the mode (see scripts.go), the sender's clock, the prefix, "pid host";
+-- ARGV: the mode (see internal/store/encode.go), the sender's clock, the prefix, "pid host";
 --       then an owner and its terms an operation.
--- The reply has one entry an operation: a code, {code, number, number,
--- strings...}, or an error's text. The report on replication comes last.
+-- The reply has one entry an operation: a code, an array that starts with
+-- one, or an error's text. The report on replication comes last.
 
 -- "verb ms weight shape flags", then for the terms that need them
 -- " seq depth other #base #channel " and the base, the channel and the label.

@@ -15,13 +15,17 @@ local function latch()
 
   -- A receipt makes a change happen once, however often its request comes.
   local function repeated()
-    return call('pexpire', key .. ':' .. owner, '60000') == 1
+    return call('pexpire', key .. ':' .. owner, TOMBSTONE) == 1
   end
 
   local function receipt()
-    call('set', key .. ':' .. owner, 'x', 'px', '60000')
+    call('set', key .. ':' .. owner, 'x', 'px', TOMBSTONE)
   end
 
+  -- latchset: sets the count, unless one above zero is set.
+  --   Terms    ms, and the count as the weight
+  --   Keys     the latch, the request's receipt
+  --   Replies  OK, or BUSY
   function l.latchset()
     if repeated() then
       return OK
@@ -36,6 +40,9 @@ local function latch()
     return OK
   end
 
+  -- latchdown: takes one from the count, and announces a latch that opens.
+  --   Keys     the latch, the request's receipt
+  --   Replies  OK, or GONE
   function l.latchdown()
     if repeated() then
       return OK
@@ -54,6 +61,9 @@ local function latch()
     return OK
   end
 
+  -- latchread: changes nothing.
+  --   Keys     the latch
+  --   Replies  {OK, count, round, origin}, or GONE
   function l.latchread()
     local count, origin, round = read()
     return count and { OK, count, round, origin } or GONE

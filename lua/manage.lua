@@ -4,8 +4,12 @@ local function manage()
   local q = use(queue)
   local m = {}
 
-  -- The depth is absolute, and a request older than the last one changes
-  -- nothing. A bare grant gets its record here.
+  -- depth: writes how many holds the owner has, and renews as renew does. The depth
+  -- is absolute, and a request older than the last changes nothing. A bare grant
+  -- gets its record here.
+  --   Terms    ms, weight, shape, seq, depth, label
+  --   Keys     the hash, the owner's record, :shares
+  --   Replies  OK, or GONE
   function m.depth()
     local left = t.layout.left(owner, t)
     if not left or left == 0 then
@@ -24,18 +28,20 @@ local function manage()
     return OK
   end
 
-  -- Moves a seat to a new owner, whose terms name the old one. Replies with the
-  -- time left.
+  -- resume: moves a seat to a new owner.
+  --   Terms    ms, weight, shape, label, other as "<old owner>=<token>"; tombstone
+  --   Keys     the hash, both owners' records, :shares
+  --   Replies  {OK, ms left, token, 1 if the owner had it already}, or GONE
   function m.resume()
+    local previous, token = match(t.other, '^(.*)=(.*)$')
     if call('exists', base .. ':' .. owner) == 1 then
       local left = t.layout.left(owner, t)
       if not left or left <= 0 then
         return GONE
       end
       raise(left)
-      return { OK, math.max(left, t.ttl), 1 }
+      return { OK, math.max(left, t.ttl), token, 1 }
     end
-    local previous, token = match(t.other, '^(.*)=(.*)$')
     local record = q.read(previous)
     local same = record and record.token == token or not record and t.layout == sole
     local left = same and t.layout.left(previous, t)
@@ -46,16 +52,21 @@ local function manage()
     retire(previous)
     t.layout.vacate(previous, t)
     seat(owner, format('%d', left), newRecord('h', token))
-    return { OK, left }
+    return { OK, left, token }
   end
 
-  -- Replies with the weight in use, the shape, and a mutex's holder.
+  -- peek: says whether the lock is held.
+  --   Keys     the hash, :queue, :shares
+  --   Replies  {OK, weight in use, shape, a mutex's holder}, or GONE
   function m.peek()
     local lock = q.look()
-    return lock.shape and { OK, lock.used, 0, lock.shape, lock.holder and lock.holder.id } or GONE
+    return lock.shape and { OK, lock.used, lock.shape, lock.holder and lock.holder.id } or GONE
   end
 
-  -- Removes the named owner, or with none every holder. The queue stays.
+  -- force: removes the named owner, or with none every holder. The queue stays.
+  --   Terms    announce
+  --   Keys     the hash, the holders' records, :queue, :shares
+  --   Replies  OK, or GONE
   function m.force()
     q.look()
     local holders, mode = q.vet()
@@ -91,13 +102,15 @@ local function manage()
     return OK
   end
 
-  -- Changes nothing. Replies with the server's time in milliseconds, the mode,
-  -- and five strings for each living holder, then each waiter: the id, the
-  -- depth (0 for a waiter), the time left, a waiter's arrival, the record.
+  -- inspect: describes the lock, and changes nothing.
+  --   Keys     the hash, every record, :queue, :shares
+  --   Replies  {OK, the server's time in ms, Redisson's mode, ...}, or GONE. Five
+  --            strings follow for each living holder, then for each waiter: the id,
+  --            the depth (0 for a waiter), ms left, a waiter's arrival, the record.
   function m.inspect()
     local holders, mode = q.vet()
     local shared = call('exists', sharesKey) == 1
-    local reply = { OK, math.floor(now() / 1000), 0, mode or '' }
+    local reply = { OK, math.floor(now() / 1000), mode or '' }
     local function add(id, depth, left, arrived)
       local record = call('get', base .. ':' .. (id:gsub(':write$', ''))) or ''
       for _, value in ipairs({ id, depth, format('%d', left), format('%d', arrived), record }) do
@@ -120,7 +133,7 @@ local function manage()
         add(id, '0', 0, score(waiters[i + 1]) / 1000)
       end
     end
-    return #reply > 4 and reply or GONE
+    return #reply > 3 and reply or GONE
   end
 
   return m

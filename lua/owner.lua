@@ -44,6 +44,12 @@ local function announce()
   return listeners
 end
 
+-- take: asks for the lock, or checks in at the queue.
+--   Terms    ms, weight, shape, label; first, queue, fenced
+--   Keys     the hash, the owner's record, :queue, :shares, :token
+--   Replies  OK or {OK, token, 1 if the owner had it already}
+--            {BUSY, ms to the next expiry, rank, a mutex's holder}
+--            GONE if the owner's place has lapsed, or 'SHAPE <shape in use>'
 function verbs.take()
   if t.first and call('exists', key, queueKey, sharesKey, base .. ':' .. owner) == 0 then
     return grant(true)
@@ -57,7 +63,10 @@ local function raise(left)
   t.layout.expire(owner, t, left > t.ttl and format('%d', left) or t.ms)
 end
 
--- With a ttl of 0 this only checks.
+-- renew: raises the owner's time left to ms. With 0 it only checks.
+--   Terms    ms, weight, shape
+--   Keys     the hash, the owner's record, :shares
+--   Replies  OK, or GONE
 function verbs.renew()
   local left = t.layout.left(owner, t)
   if not left then
@@ -73,13 +82,16 @@ local function retire(id)
   -- After a DEL, a server out of memory allows the writes that follow.
   local recorded = call('del', base .. ':' .. id) == 1
   if t.tombstone then
-    call('set', base .. ':' .. id, 'x', 'px', '60000')
+    call('set', base .. ':' .. id, 'x', 'px', TOMBSTONE)
   end
   return recorded
 end
 
--- Ends the owner, holder or waiter. With a ttl, a placeholder that nobody can
--- renew keeps its seat for that long.
+-- release: ends the owner, holder or waiter, and lets the next in. With ms, a
+-- placeholder that nobody can renew keeps its seat for that long.
+--   Terms    ms, weight, shape, label; tombstone, announce
+--   Keys     the hash, the owner's record, :queue, :shares
+--   Replies  OK or {OK, listeners}, or GONE if the owner did not hold
 function verbs.release()
   local recorded = retire(owner)
   local seated, nobodyWaits = t.layout.vacate(owner, t)

@@ -5,7 +5,7 @@
 -- has not touched.
 --
 -- A record is a quarter of the cost of a short hold. In a crowded batch a grant
--- is therefore left bare, with the reply 4; if it lasts, its
+-- is therefore left bare, with the reply BARE. If it lasts, its
 -- holder has the record written. A mutex's hash alone decides who holds it.
 local replies = {}
 do
@@ -20,7 +20,7 @@ do
         if not bare then
           try('del', key .. ':' .. owner)
         end
-        reply = 1
+        reply = OK
       end
     elseif not (others and others[these]) then
       if terms ~= these then
@@ -42,7 +42,7 @@ do
         if bare or try('set', record, text, 'px', ms).ok then
           reply = try('hset', key, owner, '1')
           reply = reply == 1 and try('pexpire', key, ms) or reply
-          reply = reply ~= 1 and reply.err or bare and 4 or 1
+          reply = reply ~= 1 and reply.err or bare and BARE or OK
         end
       end
     end

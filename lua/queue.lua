@@ -1,7 +1,6 @@
 -- Waiting and hand-off. <base>:queue holds the waiters by arrival; a waiter's
 -- place lasts as long as its record.
 function queue()
-  local PLACE = 3000
   -- A waiter learns of any later expiry from its own check-ins.
   local SOON = 1500
   local OWNER = '^%x%x%x%x%x%x%x%x%-%x%x%x%x%-%x%x%x%x%-%x%x%x%x%-%x%x%x%x%x%x%x%x%x%x%x%x:%-?%d+[:%a]*$'
@@ -194,7 +193,8 @@ function queue()
     return { BUSY, lock.due, rank }
   end
 
-  -- Only an owner's first request may create a place or a grant.
+  -- The rest of take in owner.lua. A request that finds its own owner is a copy or a
+  -- check-in, and creates nothing. Nor does one that finds the owner's tombstone.
   function q.take()
     if not t.first or call('exists', base .. ':' .. owner) == 1 or call('hexists', key, owner) == 1 then
       return checkIn()

@@ -10,7 +10,6 @@
 -- hash. A TTL that nothing else explains is therefore a Java reader's, and all
 -- of them are credited with it before we overwrite it.
 function redisson()
-  local SHAPE, WRITER = 'rwmutex:1000000000', 1000000000
   -- The value of our readers' timeout keys.
   local OURS = 'leasehold'
   -- What Java sees of our readers outlasts their leases by this many
@@ -216,11 +215,11 @@ function redisson()
   function layout.survey()
     local holders, mode = use(queue).vet()
     if mode == 'write' then
-      return SHAPE, WRITER, call('pttl', key)
+      return RWMUTEX, WRITER, call('pttl', key)
     end
     local due = mode and sweep(holders)
     if due then
-      return SHAPE, 1, due
+      return RWMUTEX, 1, due
     end
   end
 

@@ -282,10 +282,8 @@ func TestAMultiMutexIsNotRefusedByWhatItGaveBack(t *testing.T) {
 			defer rule.Release()
 			late = append(late, rule)
 		}
-		call := l.start(t.Context(), 0, longLease)
-		for _, rule := range late {
-			receive(t, rule.Fired())
-		}
+		takes, call := countOps(links[2], "take"), l.start(t.Context(), 0, longLease)
+		eventually(t, "it has asked again", func() bool { return takes.Load() > 2 })
 		vacate()
 		call.overWithin(300 * time.Millisecond)
 		for _, rule := range late {

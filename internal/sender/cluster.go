@@ -50,7 +50,7 @@ func (r *router[O]) submit(ops []O) {
 		node, err := r.rdb.MasterForKey(context.Background(), op.Traits().Key)
 		switch {
 		case err != nil:
-			op.Done(Answer{Err: err})
+			op.Done(&Answer{Err: err})
 		case len(ops) == 1:
 			r.lane(node).submit(ops[i:])
 		default:
@@ -84,7 +84,7 @@ func (r *router[O]) loadMap() {
 		return
 	}
 	for _, op := range ops {
-		op.Done(Answer{Err: err})
+		op.Done(&Answer{Err: err})
 	}
 }
 

@@ -14,13 +14,14 @@ import (
 // An exchange is one batch on the wire: a pipeline of script calls, with a WAIT
 // if they need one.
 type exchange[O Op] struct {
-	lane  *lane[O]
-	ops   []O
-	pipe  redis.Pipeliner
-	calls []*redis.Cmd // one for all the operations, or one for each
-	plan  plan
-	count *redis.Cmd // the WAIT that stands in for INFO
-	wait  *redis.Cmd
+	lane   *lane[O]
+	ops    []O
+	pipe   redis.Pipeliner
+	calls  []*redis.Cmd // one for all the operations, or one for each
+	plan   plan
+	count  *redis.Cmd // the WAIT that stands in for INFO
+	wait   *redis.Cmd
+	answer Answer
 }
 
 // once keeps go-redis from sending a command again.
@@ -65,7 +66,7 @@ func (l *lane[O]) prepare(ctx context.Context, ops []O) *exchange[O] {
 // deliver hands each operation its answer.
 func (x *exchange[O]) deliver() {
 	size := len(x.ops) / len(x.calls)
-	var shared Answer
+	shared := &x.answer
 	for i, cmd := range x.calls {
 		ops := x.ops[i*size : (i+1)*size]
 		values, err := cmd.Slice()
@@ -77,7 +78,7 @@ func (x *exchange[O]) deliver() {
 			if err == nil && len(values) > size {
 				report, _ = values[size].(string)
 			}
-			shared = x.acknowledge(report)
+			*shared = x.acknowledge(report)
 		}
 		if err != nil {
 			x.fail(ops, err)
@@ -146,6 +147,6 @@ func (x *exchange[O]) fail(ops []O, err error) {
 		err = errors.New(text)
 	}
 	for _, op := range ops {
-		op.Done(Answer{Err: err, InDoubt: !refused && !unsent})
+		op.Done(&Answer{Err: err, InDoubt: !refused && !unsent})
 	}
 }

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/leasehold/leasehold/internal/clock"
 )
 
 const (
@@ -137,7 +139,7 @@ func (l *lane[O]) work() {
 		l.mu.Unlock()
 		l.suspect()
 		for _, op := range ops {
-			op.Done(Answer{Err: ErrTimeout, InDoubt: true})
+			op.Done(&Answer{Err: ErrTimeout, InDoubt: true})
 		}
 	}}
 	defer w.stop()
@@ -148,7 +150,7 @@ func (l *lane[O]) work() {
 			return
 		}
 		var x *exchange[O]
-		if batch = wanted(batch); len(batch) > 0 {
+		if batch = wanted(batch, l.sender.cfg.Clock.Now()); len(batch) > 0 {
 			x = l.prepare(ctx, batch)
 			w.begin(batch)
 			_, _ = x.pipe.Exec(ctx) // each command carries its own error
@@ -171,13 +173,13 @@ func (l *lane[O]) work() {
 }
 
 // wanted fails the operations that nobody waits for any more, and returns the rest.
-func wanted[O Op](batch []O) []O {
-	now, kept := time.Now(), batch[:0]
+func wanted[O Op](batch []O, now clock.Instant) []O {
+	kept := batch[:0]
 	for _, op := range batch {
 		if op.Wanted(now) {
 			kept = append(kept, op)
 		} else {
-			op.Done(Answer{Err: ErrTimeout})
+			op.Done(&Answer{Err: ErrTimeout})
 		}
 	}
 	clear(batch[len(kept):])

@@ -13,15 +13,17 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/leasehold/leasehold/internal/clock"
 )
 
 // An Op is one operation of the script. Its methods must not block.
 type Op interface {
 	Traits() Traits
 	// Wanted reports whether the operation is still worth sending at now.
-	Wanted(now time.Time) bool
+	Wanted(now clock.Instant) bool
 	// Done is called exactly once for each Submit, with no lock held.
-	Done(Answer)
+	Done(*Answer)
 }
 
 // Traits say how an operation travels.
@@ -68,6 +70,7 @@ const AutoReplicas = -1
 
 // Config describes a Sender.
 type Config[O Op] struct {
+	Clock clock.Clock
 	// Script answers with one entry an operation and then, if asked to probe,
 	// the text of INFO replication or "denied " and an error.
 	Script Script

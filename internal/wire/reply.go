@@ -1,0 +1,146 @@
+package wire
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/fault"
+)
+
+// A Code is the script's answer to an operation that did not fail.
+type Code uint8
+
+// The codes.
+const (
+	OK   Code = 1 + iota
+	Gone      // There is no such owner, lock or latch.
+	Busy      // Another owner has the lock, or is ahead in its queue.
+	bare      // OK, for a grant whose record is still to be written.
+)
+
+// A Reply is what the script says of one operation. Fields that its verb does
+// not give are zero.
+type Reply struct {
+	Code Code
+	Err  error
+
+	// A grant gives these.
+	Token    int64
+	Left     time.Duration // What is left of a lease that was taken over.
+	Repeated bool          // The owner had the lock before this request.
+
+	// A refusal gives these.
+	Due  time.Duration // When a lease ends that may free the lock; negative if none does.
+	Rank int64         // How many waiters are ahead.
+
+	// Bare is set if the holder that was granted or inspected has no record yet; see lua/plain.lua.
+	Bare bool
+	// Holder is the owner that a refusal, a peek or an inspection names.
+	Holder string
+	// Listeners is how many connections heard a release's announcement.
+	Listeners int64
+
+	Lock  *LockState
+	Latch *LatchState
+}
+
+// A LatchState is what LatchRead found.
+type LatchState struct {
+	Count int64
+	// Origin is the id that created the latch, and Round is how often it has been set since.
+	Origin string
+	Round  int64
+}
+
+// ErrNotALock is the error for a key that the library must leave alone.
+var ErrNotALock = fault.Invalid("its key holds something that is not a lock; use another name or prefix")
+
+// ErrShape is the error for a name that is in use as another shape.
+func ErrShape(inUse Shape) error {
+	if inUse.Kind == Semaphore {
+		return fault.Invalid("the name is in use as a semaphore of size %d; use that kind and size, or another name", inUse.Size)
+	}
+	return fault.Invalid("the name is in use as a %s; use that kind, or another name", inUse.Kind)
+}
+
+// Decode reads the script's reply to a verb: a code, an array that starts with
+// one, or the text of an error.
+func (r *Reply) Decode(verb *Verb, value any) {
+	switch v := value.(type) {
+	case int64:
+		if r.Code = Code(v); r.Code == bare {
+			r.Code, r.Bare = OK, true
+		}
+	case []any:
+		if r.Code = Code(fields(v).number(0)); verb.read != nil {
+			*r = verb.read(*r, v)
+		}
+	case string:
+		r.Err = scriptError(v)
+	}
+	switch {
+	case verb.Owned && errors.Is(r.Err, ErrNotALock):
+		r.Code, r.Err = Gone, nil
+	case r.Err == nil && (r.Code < OK || r.Code > Busy):
+		r.Err = &fault.Outage{Cause: fmt.Errorf("unexpected reply %v", value), Lasting: true}
+	}
+}
+
+func scriptError(text string) error {
+	if shape, ok := strings.CutPrefix(text, "SHAPE "); ok {
+		return ErrShape(parseShape(shape))
+	}
+	if strings.Contains(text, "WRONGTYPE") {
+		return ErrNotALock
+	}
+	return fault.Unavailable(errors.New(text))
+}
+
+// fields is a reply in the form of an array. What it lacks reads as zero.
+type fields []any
+
+func (f fields) number(i int) (n int64) {
+	if i < len(f) {
+		n, _ = f[i].(int64)
+	}
+	return n
+}
+
+func (f fields) text(i int) (s string) {
+	if i < len(f) {
+		s, _ = f[i].(string)
+	}
+	return s
+}
+
+func readTake(r Reply, f fields) Reply {
+	if r.Code == OK {
+		r.Token, r.Repeated = f.number(1), f.number(2) == 1
+	} else {
+		r.Due, r.Rank, r.Holder = clock.Millis(f.number(1)), f.number(2), f.text(3)
+	}
+	return r
+}
+
+func readResume(r Reply, f fields) Reply {
+	r.Left, r.Token, r.Repeated = clock.Millis(f.number(1)), number(f.text(2)), f.number(3) == 1
+	return r
+}
+
+func readRelease(r Reply, f fields) Reply {
+	r.Listeners = f.number(1)
+	return r
+}
+
+func readPeek(r Reply, f fields) Reply {
+	r.Lock, r.Holder = &LockState{Used: f.number(1), Shape: parseShape(f.text(2))}, f.text(3)
+	return r
+}
+
+func readLatch(r Reply, f fields) Reply {
+	r.Latch = &LatchState{Count: f.number(1), Round: f.number(2), Origin: f.text(3)}
+	return r
+}

@@ -1,0 +1,118 @@
+package wire
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// The kinds of lock.
+const (
+	Mutex     = "mutex"
+	RWMutex   = "rwmutex"
+	Semaphore = "semaphore"
+	Latch     = "latch"
+)
+
+const (
+	// Writer is the size of a read-write lock, and the weight of its writer. A
+	// reader weighs 1.
+	Writer = 1_000_000_000
+	// Place is how long a waiter's place, and its reservation, outlast its last check-in.
+	Place = 3 * time.Second
+	// Tombstone is how long a late copy of a request is recognised and refused.
+	Tombstone = time.Minute
+)
+
+// Constants returns the Lua that defines what both sides must agree on. The
+// script starts with it.
+func Constants() string {
+	return fmt.Sprintf("local OK, GONE, BUSY, BARE = %d, %d, %d, %d ", OK, Gone, Busy, bare) +
+		fmt.Sprintf("local MUTEX, RWMUTEX, WRITER = '%s', '%s', %d ", Shape{Mutex, 1}, Shape{RWMutex, Writer}, Writer) +
+		fmt.Sprintf("local PLACE, TOMBSTONE = %d, %d ", Place.Milliseconds(), Tombstone.Milliseconds())
+}
+
+// A Shape is a kind and a size.
+type Shape struct {
+	Kind string
+	Size int64
+}
+
+func (s Shape) String() string { return s.Kind + ":" + strconv.FormatInt(s.Size, 10) }
+
+func parseShape(text string) Shape {
+	kind, digits, _ := strings.Cut(text, ":")
+	return Shape{kind, number(digits)}
+}
+
+// number reads a number that the script wrote, or returns 0 for none.
+func number(text string) int64 {
+	n, _ := strconv.ParseInt(text, 10, 64)
+	return n
+}
+
+// Flags modify a verb. Each travels as the letter at its place in flagLetters.
+type Flags uint8
+
+const flagLetters = "1qftab"
+
+// The flags.
+const (
+	First    Flags = 1 << iota // The owner's first request, which alone may create it.
+	Queue                      // Take a place if the lock is busy.
+	Fenced                     // Give the owner a token.
+	Bury                       // Leave a tombstone, to refuse a first request that is still on its way.
+	Announce                   // Wake the waiters of a lock that has no queue.
+	NoRecord                   // The owner has no record to delete.
+)
+
+// Has reports whether the flag is set.
+func (f Flags) Has(flag Flags) bool { return f&flag != 0 }
+
+// Terms are what an operation says besides its key and its owner. Many
+// operations of a batch have the same terms, and both sides work on those once.
+type Terms struct {
+	Verb *Verb
+	Shape
+	Weight     int64
+	TTL        time.Duration
+	Flags      Flags
+	Seq, Depth int32
+	Label      string
+	// Other is "<owner>=<token>": the owner that a resume replaces.
+	Other string
+	// Base and Channel are set for a lock in Redisson's layout. Base is the stem of
+	// our own keys beside it, and Channel is where its release is announced.
+	Base, Channel string
+}
+
+// Promises reports whether the caller will rely on the operation's success.
+func (t *Terms) Promises() bool {
+	return t.Verb.Promise == Always || t.Verb.Promise == WithTTL && t.TTL > 0
+}
+
+// Text returns the terms as parse reads them in lua/dispatch.lua.
+func (t *Terms) Text() string {
+	b := append(make([]byte, 0, 96), t.Verb.Name...)
+	number := func(separator byte, n int64) { b = strconv.AppendInt(append(b, separator), n, 10) }
+	number(' ', int64((t.TTL+time.Millisecond-1)/time.Millisecond))
+	number(' ', t.Weight)
+	b = append(append(b, ' '), t.Kind...)
+	number(':', t.Size)
+	b = append(b, " -"...)
+	for i := range flagLetters {
+		if t.Flags.Has(1 << i) {
+			b = append(b, flagLetters[i])
+		}
+	}
+	if t.Seq == 0 && t.Other == "" && t.Base == "" && t.Label == "" {
+		return string(b)
+	}
+	number(' ', int64(t.Seq))
+	number(' ', int64(t.Depth))
+	b = append(append(b, ' '), t.Other...)
+	number(' ', int64(len(t.Base)))
+	number(' ', int64(len(t.Channel)))
+	return string(b) + " " + t.Base + t.Channel + t.Label
+}

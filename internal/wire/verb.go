@@ -1,0 +1,81 @@
+// Package wire is what the Go side and the script in lua/ say to each other: the
+// verbs and their rules, terms, replies, messages and key names. It does no I/O.
+package wire
+
+// A Verb is a function of the script, with the rules for sending it. The zero
+// value of each rule is the cautious one.
+type Verb struct {
+	Name    string
+	Resend  Resend
+	Vote    Vote
+	Promise Promise
+	// Owned is set if the verb is about a seat that its owner already has. A key
+	// that is not a lock then means that the owner is gone.
+	Owned bool
+	// OneKey is set if the lock's hash is all that the verb must find, so that it
+	// can follow that key while a cluster slot migrates.
+	OneKey bool
+
+	// read returns the reply with the fields that this verb gives after its code.
+	read func(Reply, fields) Reply
+}
+
+// The verbs. The heading of each in lua/ gives its arguments, keys and replies.
+var (
+	Take      = &Verb{Name: "take", Resend: WhileWanted, Vote: ForOneHolder, read: readTake}
+	Resume    = &Verb{Name: "resume", Resend: WhileWanted, read: readResume}
+	Renew     = &Verb{Name: "renew", Resend: WhileWanted, Promise: WithTTL, Owned: true, OneKey: true}
+	Depth     = &Verb{Name: "depth", Resend: WhileWanted, Promise: WithTTL, Owned: true}
+	Release   = &Verb{Name: "release", Resend: UntilDone, Vote: AnyMajority, Promise: Nothing, Owned: true, read: readRelease}
+	Peek      = &Verb{Name: "peek", Resend: WhileWanted, Vote: SameHolder, Promise: Nothing, read: readPeek}
+	Inspect   = &Verb{Name: "inspect", Resend: WhileWanted, Vote: SameHolder, Promise: Nothing, read: readInspect}
+	Break     = &Verb{Name: "force", Resend: OnlyIfUnsent, Vote: AnyMajority, Promise: Nothing}
+	Force     = &Verb{Name: "force", Resend: OnlyIfUnsent, Vote: LookFirst, Promise: Nothing}
+	LatchSet  = &Verb{Name: "latchset", Resend: WhileWanted}
+	LatchDown = &Verb{Name: "latchdown", Resend: WhileWanted}
+	LatchRead = &Verb{Name: "latchread", Resend: WhileWanted, Promise: Nothing, read: readLatch}
+)
+
+// Resend says when a request that has failed is sent again.
+type Resend uint8
+
+const (
+	// OnlyIfUnsent is for a verb that must not run twice.
+	OnlyIfUnsent Resend = iota
+	// WhileWanted is for a verb whose second run changes nothing more.
+	WhileWanted
+	// UntilDone is for a verb that ends its owner. It is worth sending even when
+	// its caller has stopped waiting.
+	UntilDone
+)
+
+// Vote says how a quorum turns its servers' replies into one.
+type Vote uint8
+
+const (
+	// Decisive needs a majority for yes, or so many against that there can be none.
+	Decisive Vote = iota
+	// AnyMajority settles once a majority has answered, so a silent server delays nothing.
+	AnyMajority
+	// ForOneHolder is granted by a majority, and refused by a majority that names
+	// one holder. Anything else is a split vote.
+	ForOneHolder
+	// SameHolder needs a majority that describes one holder, or is split.
+	SameHolder
+	// LookFirst is never sent as it is. The quorum asks who holds, and breaks those
+	// owners by name, since a late request would otherwise remove a successor.
+	LookFirst
+)
+
+// Promise says when a verb's success is something that its caller relies on,
+// and that a failover must therefore not lose unnoticed.
+type Promise uint8
+
+const (
+	// Always is for a verb that grants or counts.
+	Always Promise = iota
+	// WithTTL is for a verb that only checks unless it is given a TTL.
+	WithTTL
+	// Nothing is for a verb that looks or frees.
+	Nothing
+)

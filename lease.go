@@ -1,0 +1,163 @@
+package leasehold
+
+import (
+	"time"
+
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/store"
+	"github.com/leasehold/leasehold/internal/wire"
+)
+
+// A leaseState is a step in an owner's life, as docs/protocol.md draws it.
+type leaseState uint8
+
+const (
+	asking   leaseState = iota // Its first request has not been answered.
+	queued                     // It has a place in the queue.
+	reserved                   // It works on a reservation that is still to be confirmed.
+	held
+	lost
+	released
+)
+
+// An upkeep says for how long a lease is renewed.
+type upkeep uint8
+
+const (
+	fixed             upkeep = iota // It is never renewed.
+	whileContextLasts               // It is renewed until its hold is released or its context ends.
+	untilReleased                   // The release is certain, so renewal outlasts the context.
+)
+
+// A lease is one owner's right to one key, for a time. The outermost hold of a
+// name and those that re-enter it share one. Once it has been started, it is
+// guarded by Client.mu.
+type lease struct {
+	store.Owner
+	root   *Hold
+	inner  map[*Hold]struct{} // The unreleased holds that re-enter it.
+	target *target
+	token  int64
+	length time.Duration
+	err    error // Why it was lost.
+
+	state      leaseState
+	renewed    bool
+	bare       bool // Redis has no record of it yet; see lua/plain.lua.
+	twinned    bool // Two servers may know it, so a reservation may be a deposed one's.
+	depth, seq int32
+	pins       int32 // How many of its holds are renewed until they are released.
+	index      int32 // Its place in the watchdog's heap, or -1.
+
+	heard      clock.Instant // When the latest confirmed request was sent.
+	end        clock.Instant // Redis keeps it at least until here.
+	renewAt    clock.Instant
+	renewUntil clock.Instant // The end of MaxHold.
+	keepUntil  clock.Instant // The end of MinHold.
+	checkAt    clock.Instant
+	due        clock.Instant // When the watchdog next looks.
+}
+
+func newLease(h *Hold, t *target) *lease {
+	l := &lease{root: h, target: t, index: -1, renewUntil: clock.Never}
+	l.ID = h.lock.client.session.NewID()
+	return l
+}
+
+func (l *lease) renewalAfter(sent clock.Instant) clock.Instant {
+	return sent.Add(l.length / 3).Floor(min(l.length/30, clock.Grid))
+}
+
+// cut is the length to which others may cut the lease at any time.
+func (l *lease) cut() time.Duration {
+	if lock := l.root.lock; lock.shared() {
+		return lock.client.layout.ReaderCut()
+	}
+	return clock.Longest
+}
+
+// confirm takes in that a request which was sent at that time has left at least ttl.
+func (l *lease) confirm(sent clock.Instant, ttl time.Duration) {
+	l.heard, l.end = max(l.heard, sent), max(l.end, clock.SafeUntil(sent, ttl))
+}
+
+// deadline is the time up to which the lease can be relied on.
+func (l *lease) deadline() clock.Instant { return min(l.end, clock.SafeUntil(l.heard, l.cut())) }
+
+// failure says why the lease cannot be relied on at now. A deadline that has
+// passed is final: no later answer revives it.
+func (l *lease) failure(now clock.Instant) error {
+	if l.err == nil && now >= l.deadline() {
+		return l.error(errExpired)
+	}
+	return l.err
+}
+
+func (l *lease) error(err error) error { return &lockError{l.root.lock.kind, l.target.name, err} }
+
+// op returns an Op in the name of the lease's owner.
+func (l *lease) op(verb *wire.Verb, ttl time.Duration) *store.Op {
+	op := l.root.lock.op(verb, l.target.key, l.ID)
+	op.Owner, op.TTL = &l.Owner, ttl
+	return op
+}
+
+// confirmOp turns a reservation into the lease.
+func (l *lease) confirmOp() *store.Op { return l.op(wire.Take, l.length) }
+
+// depthOp writes the depth to Redis, and the record if there is none.
+func (l *lease) depthOp(ttl time.Duration) *store.Op {
+	op := l.op(wire.Depth, ttl)
+	l.seq++
+	op.Seq, op.Depth, op.Label = l.seq, l.depth, l.root.lock.label
+	return op
+}
+
+// releaseOp ends the owner, and keeps others out for what is left of MinHold. It
+// returns nil if no server can know the owner.
+func (l *lease) releaseOp(now clock.Instant) *store.Op {
+	if !l.Known() {
+		return nil
+	}
+	op := l.op(wire.Release, max(l.keepUntil.Sub(now), 0))
+	if l.bare && l.seq == 0 {
+		op.Flags |= wire.NoRecord
+	}
+	if op.TTL > 0 {
+		op.Label = l.root.lock.label
+	}
+	return op
+}
+
+func (l *lease) appendHolds(holds []*Hold) []*Hold {
+	holds = append(holds, l.root)
+	for h := range l.inner {
+		holds = append(holds, h)
+	}
+	return holds
+}
+
+// losses are holds that are to be told, once Client.mu is released.
+type losses []*Hold
+
+// add marks a lease and its holds as lost. Client.mu is held.
+func (all *losses) add(l *lease, err error) {
+	if l.state >= lost {
+		return
+	}
+	l.state, l.err = lost, err
+	l.root.lock.client.watchdog.remove(l)
+	for _, h := range l.appendHolds(nil) {
+		if h.lost == nil && !h.released {
+			h.lost = err
+			*all = append(*all, h)
+		}
+	}
+}
+
+func (all *losses) tell() {
+	for _, h := range *all {
+		h.cancel(h.lost)
+		h.reportLoss(h.lost)
+	}
+}

@@ -1,0 +1,144 @@
+package leasehold
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/store"
+	"github.com/leasehold/leasehold/internal/wire"
+)
+
+// Unlock releases the hold, as its lock's Unlock, RUnlock or Release does.
+//
+// It works after the hold's context has ended and after [Client.Close], and
+// takes at most [WithTimeout]. It returns [ErrLost] if the lock was lost before,
+// and [ErrUnavailable] if Redis could not be told; the lock then lapses with its
+// lease. Both are logged too, since defer drops errors.
+func (h *Hold) Unlock() error {
+	if h.empty() {
+		return h.Err()
+	}
+	c := h.lock.client
+	ops, err := h.release()
+	if errors.Is(err, ErrNotHeld) {
+		return err
+	}
+	if len(ops) > 0 {
+		c.store.Do(context.Background(), nil, c.now().Add(c.timeout), ops)
+	}
+	parts := h.parts
+	for _, op := range ops {
+		for parts[0].lease.ID != op.ID { // Some parts need no Op.
+			parts = parts[1:]
+		}
+		l, last := parts[0].lease, op.Verb == wire.Release
+		reply := op.Outcome()
+		// An inner release that finds no owner may simply have been overtaken by the last.
+		if reply.Err == nil && reply.Code == wire.Gone && !errors.Is(err, ErrLost) && (last || errors.Is(c.hear(l, 0, &reply), ErrLost)) {
+			err = l.error(errVanished)
+			c.mu.Lock()
+			h.lost = err
+			c.mu.Unlock()
+			h.reportLoss(err)
+		}
+		err = cmp.Or(err, h.lock.wrap(reply.Err))
+	}
+	if err != nil {
+		c.log().ErrorContext(&h.ctx, "leasehold: unlock failed", "lock", h.lock.name(), "error", err)
+	}
+	if c.observer != nil {
+		h.lock.emit(&h.ctx, EventReleased, c.now().Sub(h.since), err)
+	}
+	return err
+}
+
+// unlock is Unlock for a hold that must be of this lock, and of this side of it.
+func (l lock) unlock(h *Hold) error {
+	var err error
+	switch {
+	case h.empty():
+		return l.wrap(errNilHold)
+	case h.lock.client != l.client || h.lock.kind != l.kind || !slices.Equal(h.lock.targets, l.targets):
+		err = fmt.Errorf("%w: the hold is of %s %.256q, or of another Client", ErrNotHeld, h.lock.kind, h.lock.name())
+	case h.lock.shared() != l.shared():
+		err = fmt.Errorf("%w: release a read hold with RUnlock, and a write hold with Unlock", ErrNotHeld)
+	default:
+		return h.Unlock()
+	}
+	err = l.wrap(err)
+	l.client.log().Error("leasehold: unlock failed", "lock", l.name(), "error", err)
+	return err
+}
+
+// release ends the hold in this process, and returns the Ops that end it in Redis.
+// Contexts end here, before anyone else can be let in. The error is that of the
+// hold just before.
+func (h *Hold) release() (ops []*store.Op, err error) {
+	c := h.lock.client
+	var over losses
+	c.mu.Lock()
+	if h.released {
+		c.mu.Unlock()
+		return nil, h.lock.wrap(errReleased)
+	}
+	now := c.now()
+	err = h.state(now, &over)
+	h.released = true
+	for i := range h.parts {
+		if op := h.parts[i].release(now); op != nil {
+			ops = store.Append(ops, op)
+		}
+	}
+	var one [1]*Hold
+	finished := h.finish(one[:0])
+	c.mu.Unlock()
+	if err != nil {
+		h.cancel(err) // Whoever found the loss may not have told yet.
+	}
+
+	over.tell()
+	for _, h := range finished {
+		h.cancel(nil)
+	}
+	return ops, err
+}
+
+// release takes the part out of its lease, and returns the Op that tells Redis, if
+// one is needed. Client.mu is held.
+func (p *part) release(now clock.Instant) *store.Op {
+	l := p.lease
+	if l == nil {
+		return nil
+	}
+	if p.counted {
+		l.depth--
+		p.pin(false)
+		delete(l.inner, p.hold)
+	}
+	switch {
+	case l.depth == 0:
+		l.state = released
+		p.hold.lock.client.watchdog.remove(l)
+		return l.releaseOp(now)
+	case l.state == lost:
+		return nil
+	}
+	return l.depthOp(0)
+}
+
+func (h *Hold) reportLoss(err error) {
+	c := h.lock.client
+	if c.observer == nil {
+		return
+	}
+	c.mu.Lock()
+	since := h.since
+	c.mu.Unlock()
+	if held := c.now().Sub(since); since != 0 {
+		c.reporter.post(true, func() { h.lock.emit(&h.ctx, EventLost, held, err) })
+	}
+}
