@@ -6,6 +6,7 @@ import (
 	"log/slog"
 	"runtime"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -106,6 +107,81 @@ func TestLoseEndsEveryHoldersContext(t *testing.T) {
 	}
 }
 
+func TestBusyFreesALockWithMinHold(t *testing.T) {
+	for _, opts := range [][]leasehold.Option{nil, {leasehold.WithRedisson()}} {
+		locks, minHold := leaseholdtest.New(t, opts...), leasehold.MinHold(time.Hour)
+		for _, lock := range []leaseholdtest.Locker{
+			locks.Mutex("job", minHold), locks.RWMutex("prices", minHold), locks.MultiMutex([]string{"a", "b"}, minHold),
+		} {
+			leaseholdtest.Busy(t, lock)()
+			_, hold, err := lock.TryLock(t.Context(), 0, leasehold.AutoRenew)
+			require.NoError(t, err)
+			require.NoError(t, hold.Unlock())
+			_, _, err = lock.TryLock(t.Context(), 0, leasehold.AutoRenew)
+			require.ErrorIs(t, err, leasehold.ErrBusy, "the code under test keeps its own MinHold")
+		}
+	}
+	exports := leaseholdtest.New(t).Semaphore("exports", 5, leasehold.MinHold(time.Hour))
+	leaseholdtest.BusyPermits(t, exports, 1)
+	leaseholdtest.BusyPermits(t, exports, 3)()
+	free, err := exports.Available(t.Context())
+	require.NoError(t, err)
+	require.Equal(t, 4, free)
+}
+
+func TestTenMinutesPassInABubble(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		mu := leaseholdtest.New(t).Mutex("report", leasehold.MinHold(10*time.Minute))
+		require.NoError(t, mu.Do(t.Context(), 0, leasehold.AutoRenew, nothing))
+		time.Sleep(10*time.Minute - time.Millisecond)
+		require.ErrorIs(t, mu.Do(t.Context(), 0, leasehold.AutoRenew, nothing), leasehold.ErrBusy)
+		time.Sleep(time.Millisecond)
+		require.NoError(t, mu.Do(t.Context(), 0, leasehold.AutoRenew, nothing))
+	})
+}
+
+func TestAnotherClientWaitsItsTurn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		locks, began := leaseholdtest.New(t, leasehold.WithPrefix("shop:")), time.Now()
+		time.AfterFunc(5*time.Second, leaseholdtest.Busy(t, locks.Mutex("job")))
+		require.NoError(t, leaseholdtest.Another(t, locks).Mutex("job").Do(t.Context(), time.Hour, leasehold.AutoRenew, nothing))
+		require.Equal(t, 5*time.Second, time.Since(began))
+	})
+}
+
+func TestAnOutageCutsOffOneClient(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		locks := leaseholdtest.New(t, quiet)
+		held, _, err := locks.Mutex("job").Lock(t.Context())
+		require.NoError(t, err)
+
+		end := leaseholdtest.Outage(t, locks)
+		require.ErrorIs(t, locks.Mutex("other").Do(t.Context(), 0, leasehold.AutoRenew, nothing), leasehold.ErrUnavailable)
+		require.NoError(t, leaseholdtest.Another(t, locks).Mutex("job").Do(t.Context(), time.Hour, leasehold.AutoRenew, nothing))
+		require.ErrorIs(t, context.Cause(held), leasehold.ErrLost)
+
+		end()
+		require.NoError(t, locks.Mutex("job").Do(t.Context(), 0, leasehold.AutoRenew, nothing))
+	})
+}
+
+// synctest panics if a goroutine is left behind.
+func TestABubbleMayEndInTheMiddleOfEverything(t *testing.T) {
+	for _, after := range []time.Duration{0, 10 * time.Millisecond, 1500 * time.Millisecond, 20 * time.Second} {
+		synctest.Test(t, func(t *testing.T) {
+			locks := leaseholdtest.New(t, quiet)
+			leaseholdtest.Busy(t, locks.Mutex("job"))
+			_, hold, err := locks.Mutex("other").Lock(t.Context())
+			require.NoError(t, err)
+			go func() { _ = locks.Mutex("job").Do(t.Context(), time.Hour, leasehold.AutoRenew, nothing) }()
+			synctest.Wait()
+			leaseholdtest.Outage(t, locks)
+			go hold.Unlock()
+			time.Sleep(after)
+		})
+	}
+}
+
 // A fatalRecorder keeps the message of Fatalf instead of failing the test.
 type fatalRecorder struct {
 	testing.TB
@@ -124,6 +200,7 @@ func TestMisuseFailsTheTest(t *testing.T) {
 		"WithLease is 10ns":   func(tb testing.TB) { leaseholdtest.New(tb, leasehold.WithLease(10)) },
 		"another owner":       func(tb testing.TB) { leaseholdtest.Busy(tb, locks.Mutex("taken")) },
 		"3 permits":           func(tb testing.TB) { leaseholdtest.BusyPermits(tb, locks.Semaphore("small", 2), 3) },
+		"must come from New":  func(tb testing.TB) { leaseholdtest.Outage(tb, nil) },
 		`nobody holds "free"`: func(tb testing.TB) { leaseholdtest.Lose(tb, locks, "free") },
 	} {
 		recorder, done := &fatalRecorder{TB: t}, make(chan struct{})

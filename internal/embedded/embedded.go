@@ -1,9 +1,10 @@
-// Package embedded runs an in-process Redis whose TTLs follow the real clock.
+// Package embedded runs an in-process Redis whose TTLs follow time.Now.
 package embedded
 
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/alicebob/miniredis/v2"
@@ -13,9 +14,9 @@ import (
 // idleTick bounds how stale the clock gets for direct reads of the Miniredis.
 const idleTick = 5 * time.Millisecond
 
-// Server is a miniredis on a loopback port.
+// Server is a miniredis, on a loopback port or in memory.
 //
-// Its clock is set to the real time as each command arrives, so a TTL never
+// Its clock is set to time.Now as each command arrives, so a TTL never
 // counts from before the command that set it. The clock stands still during a
 // script, so that, as in Redis, no key expires halfway through one.
 type Server struct {
@@ -34,12 +35,38 @@ func Start() (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("start the embedded Redis: %w", err)
 	}
-	s := &Server{mini: mini, addr: mini.Addr(), stop: make(chan struct{})}
+	s := newServer(mini)
+	s.addr = mini.Addr()
+	s.wg.Go(s.tickWhileIdle)
+	return s, nil
+}
+
+// StartInMemory starts an empty server that has no socket, and is reached by a
+// [Link]. It does nothing between commands, so in a testing/synctest bubble it
+// follows the bubble's clock, and idle time costs nothing.
+func StartInMemory() (*Server, error) {
+	mini := miniredis.NewMiniRedis()
+	first, err := mini.Dial() // starts it without a listener
+	if err != nil {
+		return nil, fmt.Errorf("start the embedded Redis: %w", err)
+	}
+	s := newServer(mini)
+	// The address only tells a quorum's servers apart, and has no port to dial. It
+	// is not a name, since go-redis would look that up, which a bubble does not allow.
+	n := inMemory.Add(1)
+	s.addr = fmt.Sprintf("127.%d.%d.%d:0", byte(n>>16), byte(n>>8), byte(n))
+	return s, first.Close()
+}
+
+// inMemory counts the servers that StartInMemory has started.
+var inMemory atomic.Uint32
+
+func newServer(mini *miniredis.Miniredis) *Server {
+	s := &Server{mini: mini, stop: make(chan struct{})}
 	s.tick()
 	mini.ClockTTL(true)
 	mini.Server().SetPreHook(s.beforeCommand)
-	s.wg.Go(s.tickWhileIdle)
-	return s, nil
+	return s
 }
 
 // Addr returns the server's host and port.
@@ -49,7 +76,7 @@ func (s *Server) Addr() string { return s.addr }
 func (s *Server) URL() string { return "redis://" + s.addr }
 
 // Miniredis gives direct access to the data. Its SetError and Restart remove
-// the hook that keeps TTLs exact; make outages with a faultlink instead.
+// the hook that keeps TTLs exact; make outages with a Link or a faultlink instead.
 func (s *Server) Miniredis() *miniredis.Miniredis {
 	s.tick()
 	return s.mini
