@@ -427,21 +427,19 @@ func TestAWaiterRidesOutAnOutageLongerThanItsPlace(t *testing.T) {
 	})
 }
 
-func TestAHolderCutOffIsToldBeforeTheNextEnters(t *testing.T) {
+func TestAHolderCutOffIsToldAndTheNextEnters(t *testing.T) {
 	inEachOutage(t, allKindsAndMany, linkable, func(t *testing.T, s scene, outage func(*faultlink.Link)) {
-		s.toldFirst(func(s scene, told func(context.Context)) {
-			a, link := s.faulty(withShortLease)
-			ctx, h := a.hold(leasehold.AutoRenew)
-			first := h.Until()
-			eventually(t, "the hold is renewed", func() bool { return h.Until().After(first) })
-			outage(link)
+		a, link := s.faulty(withShortLease)
+		ctx, h := a.hold(leasehold.AutoRenew)
+		first := h.Until()
+		eventually(t, "the hold is renewed", func() bool { return h.Until().After(first) })
+		outage(link)
 
-			next := s.rival().enter()
-			told(ctx)
-			link.Resume()
-			requireOnly(t, a.Unlock(h), leasehold.ErrLost)
-			next.release()
-		})
+		next := s.rival().enter()
+		requireOnly(t, causeOf(t, ctx), leasehold.ErrLost)
+		link.Resume()
+		requireOnly(t, a.Unlock(h), leasehold.ErrLost)
+		next.release()
 	})
 }
 

@@ -345,25 +345,6 @@ func atBest(t *testing.T, limit time.Duration, try func() time.Duration) {
 	require.FailNow(t, "too slow every time", "the limit is %v, and it took %v", limit, took)
 }
 
-// toldFirst runs a test that calls told as soon as a rival has entered, and checks
-// that the holder's context had ended by then, with ErrLost. The margin for that
-// is less than a busy machine can always keep, so the test gets three tries.
-func (s scene) toldFirst(test func(s scene, told func(holder context.Context))) {
-	s.t.Helper()
-	for try := 1; ; try++ {
-		inTime := false
-		test(s, func(holder context.Context) {
-			inTime = holder.Err() != nil
-			requireOnly(s.t, causeOf(s.t, holder), leasehold.ErrLost)
-		})
-		if inTime {
-			return
-		}
-		require.Less(s.t, try, 3, "the rival entered before the holder was told, every time")
-		s.env = newEnv(s.t, s.topology)
-	}
-}
-
 // ttl returns the time that Redis gives the lock: on a quorum what a majority
 // gives, and of several names the least.
 func (l subject) ttl() time.Duration {

@@ -166,15 +166,13 @@ func TestAHandOffStartsBeforeItsClaimIsAnswered(t *testing.T) {
 	})
 }
 
-func TestAHandOffThatIsNeverClaimedEndsBeforeTheNextBegins(t *testing.T) {
+func TestAHandOffThatIsNeverClaimedIsLost(t *testing.T) {
 	contract(t, oneNameKinds, oneServer, func(t *testing.T, s scene) {
-		s.toldFirst(func(s scene, told func(context.Context)) {
-			c, link := s.linked()
-			waiter := enterOnOffer(t.Context(), s, s.lock(c), link)
-			s.rival().enter()
-			told(waiter.ctx)
-			link.Resume()
-		})
+		c, link := s.linked()
+		waiter := enterOnOffer(t.Context(), s, s.lock(c), link)
+		s.rival().enter()
+		requireOnly(t, causeOf(t, waiter.ctx), leasehold.ErrLost)
+		link.Resume()
 	})
 }
 

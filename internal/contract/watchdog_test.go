@@ -11,6 +11,9 @@ import (
 	"github.com/leasehold/leasehold"
 )
 
+// The exact times, and that a holder is told before a rival enters, are tested in
+// virtual time, in watchdog_test.go of the root package.
+
 // renews checks that a lock taken at began gets its full lease back a third of the way through it.
 func (l subject) renews(lease time.Duration, began time.Time) {
 	t := l.e.t
@@ -37,14 +40,6 @@ func TestTheDefaultLeaseIs30Seconds(t *testing.T) {
 		require.NoError(t, err)
 		a.hasLease(30*time.Second, began)
 		assert.WithinRange(t, h.Until(), began.Add(29*time.Second), time.Now().Add(30*time.Second-100*time.Millisecond))
-	})
-}
-
-func TestTheDefaultLeaseIsRenewedAfter10Seconds(t *testing.T) {
-	contract(t, []lockKind{asMutex}, oneServer, func(_ *testing.T, s scene) {
-		a, began := s.lock(s.env.client()), time.Now()
-		a.hold(leasehold.AutoRenew)
-		a.renews(30*time.Second, began)
 	})
 }
 
@@ -78,26 +73,24 @@ func TestRenewedRenewsAnExplicitLease(t *testing.T) {
 	})
 }
 
-func TestAnExplicitLeaseIsFixedAndItsHolderIsToldFirst(t *testing.T) {
+func TestAnExplicitLeaseIsFixedAndItsHolderIsTold(t *testing.T) {
 	contract(t, allKinds, allTopologies, func(t *testing.T, s scene) {
-		s.toldFirst(func(s scene, told func(context.Context)) {
-			a, b, began := s.lock(s.client(withShortLease)), s.rival(), time.Now()
-			ctx, h := a.hold(shortLease)
-			until := h.Until()
-			a.hasLease(shortLease, began)
+		a, b, began := s.lock(s.client(withShortLease)), s.rival(), time.Now()
+		ctx, h := a.hold(shortLease)
+		until := h.Until()
+		a.hasLease(shortLease, began)
 
-			next := b.enter()
-			told(ctx)
-			assert.True(t, next.ended.After(until))
-			assert.WithinRange(t, next.ended, began.Add(shortLease-time.Millisecond), until.Add(leeway))
-			requireOnly(t, h.Err(), leasehold.ErrLost)
-			assert.Zero(t, h.Until())
+		next := b.enter()
+		requireOnly(t, causeOf(t, ctx), leasehold.ErrLost)
+		assert.True(t, next.ended.After(until))
+		assert.WithinRange(t, next.ended, began.Add(shortLease-time.Millisecond), until.Add(leeway))
+		requireOnly(t, h.Err(), leasehold.ErrLost)
+		assert.Zero(t, h.Until())
 
-			err := a.Unlock(h)
-			requireOnly(t, err, leasehold.ErrLost)
-			assert.ErrorContains(t, err, lockName)
-			assert.Regexp(t, "unlock failed.*"+lockName+".*lost", s.logs.String())
-		})
+		err := a.Unlock(h)
+		requireOnly(t, err, leasehold.ErrLost)
+		assert.ErrorContains(t, err, lockName)
+		assert.Regexp(t, "unlock failed.*"+lockName+".*lost", s.logs.String())
 	})
 }
 
@@ -230,15 +223,13 @@ func TestHoldErrTellsOfAVanishedLockAfterCancellation(t *testing.T) {
 
 func TestMaxHoldStopsRenewal(t *testing.T) {
 	contract(t, allKinds, allTopologies, func(t *testing.T, s scene) {
-		s.toldFirst(func(s scene, told func(context.Context)) {
-			a, b, began := s.lock(s.client(withShortLease), leasehold.MaxHold(shortLease)), s.rival(), time.Now()
-			ctx, _ := a.hold(leasehold.AutoRenew)
-			granted := time.Now()
+		a, b, began := s.lock(s.client(withShortLease), leasehold.MaxHold(shortLease)), s.rival(), time.Now()
+		ctx, _ := a.hold(leasehold.AutoRenew)
+		granted := time.Now()
 
-			next := b.enter()
-			told(ctx)
-			assert.WithinRange(t, next.ended, began.Add(shortLease*5/4), granted.Add(2*shortLease+leeway))
-		})
+		next := b.enter()
+		requireOnly(t, causeOf(t, ctx), leasehold.ErrLost)
+		assert.WithinRange(t, next.ended, began.Add(shortLease*5/4), granted.Add(2*shortLease+leeway))
 	})
 }
 
