@@ -44,7 +44,7 @@ func (c *conn) cut() {
 
 // forward returns when the server has hung up or the connection is cut.
 func (c *conn) forward() {
-	server, err := new(net.Dialer).DialContext(c.ctx, "tcp", c.link.target)
+	server, err := new(net.Dialer).DialContext(c.ctx, "tcp", *c.link.target.Load())
 	if err != nil {
 		return
 	}

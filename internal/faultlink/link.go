@@ -33,7 +33,7 @@ type Stats struct {
 
 // Link forwards connections to one server. It is safe for concurrent use.
 type Link struct {
-	target   string
+	target   atomic.Pointer[string]
 	listener net.Listener
 	latency  atomic.Int64
 	wg       sync.WaitGroup
@@ -54,7 +54,8 @@ func Start(target string) (*Link, error) {
 	if err != nil {
 		return nil, fmt.Errorf("start a link to %s: %w", target, err)
 	}
-	l := &Link{target: target, listener: listener, conns: map[*conn]struct{}{}, resumed: make(chan struct{})}
+	l := &Link{listener: listener, conns: map[*conn]struct{}{}, resumed: make(chan struct{})}
+	l.Retarget(target)
 	l.wg.Go(l.accept)
 	return l, nil
 }
@@ -72,6 +73,10 @@ func New(tb testing.TB, target string) *Link {
 
 // Addr returns the address for clients to dial.
 func (l *Link) Addr() string { return l.listener.Addr().String() }
+
+// Retarget sends new connections to the address target, as a change of DNS or of
+// a load balancer does. Open ones stay with the server that they have.
+func (l *Link) Retarget(target string) { l.target.Store(&target) }
 
 // SetLatency adds roundTrip to every exchange, half of it each way. Bytes are
 // delayed side by side, so a pipeline pays it once.

@@ -189,3 +189,15 @@ func BenchmarkRoundTrip(b *testing.B) {
 		})
 	}
 }
+
+func TestRetargetMovesOnlyNewConnections(t *testing.T) {
+	_, link, old := setUp(t)
+	old.send()
+	old.expect(":1")
+	link.Retarget(miniredis.RunT(t).Addr())
+	fresh := dial(t, link)
+	fresh.send()
+	fresh.expect(":1")
+	old.send()
+	old.expect(":2")
+}

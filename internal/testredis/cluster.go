@@ -26,6 +26,7 @@ cluster-allow-replica-migration no
 // It takes three primaries for a replica to be promoted unasked.
 type Cluster struct {
 	Primaries, Replicas []*Server
+	Spares              []*Server // second replicas, in the same order; none until AddSpares
 	ids                 map[*Server]string
 	owned               closers
 }
@@ -55,9 +56,7 @@ func (c *Cluster) start(primaries int, withReplicas bool, args []string) error {
 		return err
 	}
 	for i, replica := range c.Replicas {
-		if err := await("a replica to know its primary", func() error {
-			return replica.do("cluster", "replicate", c.ids[c.Primaries[i]])
-		}); err != nil {
+		if err := c.replicate(replica, c.Primaries[i]); err != nil {
 			return err
 		}
 	}
@@ -70,6 +69,10 @@ func (c *Cluster) start(primaries int, withReplicas bool, args []string) error {
 		}
 	}
 	return nil
+}
+
+func (c *Cluster) replicate(replica, primary *Server) error {
+	return await("a replica to know its primary", func() error { return replica.do("cluster", "replicate", c.ids[primary]) })
 }
 
 // introduce deals out the slots, and has every two nodes meet, which is quicker than gossip.
@@ -101,13 +104,13 @@ func (c *Cluster) formed() (err error) {
 		err = errors.Join(err,
 			node.says("cluster_state:ok", 1, "cluster", "info"),
 			node.says("cluster_slots_ok:"+strconv.Itoa(slots), 1, "cluster", "info"),
-			node.says("slave", len(c.Replicas), "cluster", "nodes"))
+			node.says("slave", len(c.Replicas)+len(c.Spares), "cluster", "nodes"))
 	}
 	return err
 }
 
-// Nodes returns the primaries, then the replicas.
-func (c *Cluster) Nodes() []*Server { return slices.Concat(c.Primaries, c.Replicas) }
+// Nodes returns the primaries, then the replicas, then the spares.
+func (c *Cluster) Nodes() []*Server { return slices.Concat(c.Primaries, c.Replicas, c.Spares) }
 
 // Addrs returns the addresses of Nodes.
 func (c *Cluster) Addrs() []string { return addrs(c.Nodes()) }

@@ -10,6 +10,7 @@ import (
 // Pair is a primary and its replica. The fields name the roles at the start.
 type Pair struct {
 	Primary, Replica *Server
+	Spare            *Server // a second replica; nil until AddSpare
 	owned            closers
 }
 
@@ -28,12 +29,27 @@ func (p *Pair) start(args []string) (err error) {
 		return err
 	}
 	p.owned.add(p.Primary.Close)
-	// In the file and not an argument, so that Sentinel can rewrite it.
-	if p.Replica, err = start(fmt.Sprintf("%sreplicaof %s %d\n", dataConfig, host, p.Primary.port), args); err != nil {
+	if p.Replica, err = p.startReplica(args); err != nil {
 		return err
 	}
-	p.owned.add(p.Replica.Close)
 	return p.Primary.AwaitReplica()
+}
+
+func (p *Pair) startReplica(args []string) (*Server, error) {
+	// In the file and not an argument, so that Sentinel can rewrite it.
+	started, err := p.owned.startMany(1, fmt.Sprintf("%sreplicaof %s %d\n", dataConfig, host, p.Primary.port), args)
+	if err != nil {
+		return nil, err
+	}
+	return started[0], nil
+}
+
+// AddSpare gives Primary a second replica, and returns once both acknowledge writes.
+func (p *Pair) AddSpare(args ...string) (err error) {
+	if p.Spare, err = p.startReplica(args); err != nil {
+		return err
+	}
+	return p.Primary.AwaitReplicas(2)
 }
 
 // Relay moves the replication stream onto a new link, which Close closes, and

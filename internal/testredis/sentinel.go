@@ -66,7 +66,7 @@ func (s *Sentinel) Client() *redis.Client {
 	return own(&s.owned, redis.NewFailoverClient(&redis.FailoverOptions{MasterName: MasterName, SentinelAddrs: s.Addrs()}))
 }
 
-// Current returns the server that most sentinels call the primary, and the other.
+// Current returns the server that most sentinels call the primary, and one other.
 func (s *Sentinel) Current() (primary, replica *Server, err error) {
 	votes := map[string]int{}
 	for _, sentinel := range s.Sentinels {
@@ -79,6 +79,9 @@ func (s *Sentinel) Current() (primary, replica *Server, err error) {
 		}
 		if addr[1] == strconv.Itoa(s.Primary.port) {
 			return s.Primary, s.Replica, nil
+		}
+		if s.Spare != nil && addr[1] == strconv.Itoa(s.Spare.port) {
+			return s.Spare, s.Primary, nil
 		}
 		return s.Replica, s.Primary, nil
 	}
@@ -97,7 +100,8 @@ func (s *Sentinel) AwaitPrimary(want *Server) error {
 }
 
 // Failover forces a failover and returns the new primary. The old one goes on
-// taking writes until the sentinels demote it, about ten seconds later.
+// taking writes until the sentinels demote it, about ten seconds later. It is
+// for a Pair with no Spare, where the successor is known.
 func (s *Sentinel) Failover() (*Server, error) {
 	_, replica, err := s.Current()
 	if err != nil {

@@ -2,7 +2,6 @@ package testredis
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"slices"
@@ -99,22 +98,25 @@ func (s *Server) says(want string, n int, args ...any) error {
 
 // AwaitReplica returns once a replica of s acknowledges a write, which is later
 // than when it shows as connected. It leaves no key.
-func (s *Server) AwaitReplica() error {
+func (s *Server) AwaitReplica() error { return s.AwaitReplicas(1) }
+
+// AwaitReplicas is AwaitReplica for a number of them.
+func (s *Server) AwaitReplicas(replicas int) error {
 	ctx, n := context.Background(), 0
 	return await("a replica of "+s.Addr(), func() error {
 		key := "testredis:" + strconv.Itoa(n)
 		pipe := s.admin.Pipeline()
 		pipe.Set(ctx, key, "", 0)
 		pipe.Del(ctx, key)
-		acks := pipe.Do(ctx, "wait", 1, 50)
+		acks := pipe.Do(ctx, "wait", replicas, 50)
 		if _, err := pipe.Exec(ctx); err != nil {
 			if redis.HasErrorPrefix(err, "MOVED") {
 				n++
 			}
 			return err
 		}
-		if acks.Val() == int64(0) {
-			return errors.New("no acknowledgement")
+		if got, _ := acks.Int(); got < replicas {
+			return fmt.Errorf("%d of %d acknowledgements", got, replicas)
 		}
 		return nil
 	})
