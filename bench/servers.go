@@ -20,14 +20,16 @@ type topology int
 const (
 	single     topology = iota
 	replicated          // a primary and one replica
+	farReplica          // the same, with a link between them
 	clustered           // three primaries
 	quorum              // five independent servers
 )
 
 // deployment is a running topology.
 type deployment struct {
-	primaries []*redis.Client // for housekeeping and statistics only
-	stops     []func()
+	primaries   []*redis.Client // for housekeeping and statistics only
+	stops       []func()
+	replication *faultlink.Link // to the replica of a farReplica
 }
 
 // farm starts each topology when a workload first needs it.
@@ -47,12 +49,16 @@ func (d *deployment) close() {
 
 func (d *deployment) start(kind topology) error {
 	switch kind {
-	case replicated:
+	case replicated, farReplica:
 		p, err := testredis.StartPair()
 		if err != nil {
 			return err
 		}
 		d.add(p.Close, p.Primary)
+		if kind == farReplica {
+			d.replication, err = p.Relay()
+		}
+		return err
 	case clustered:
 		// A node that is only starved of CPU must not count as failed.
 		c, err := testredis.StartCluster(3, false, "--cluster-node-timeout", "15000")
