@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/xml"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -34,6 +35,19 @@ func TestRunPrintsTablesAndAChart(t *testing.T) {
 	}
 	require.NoError(t, xml.Unmarshal(data, &chart))
 	assert.Contains(t, chart.Texts, "redsync")
+}
+
+func TestBesideAddsTheLibraryAtACommit(t *testing.T) {
+	testredis.New(t).Close()
+	if err := exec.Command("git", "cat-file", "-e", "56f5ae3").Run(); err != nil && os.Getenv("CI") != "true" {
+		t.Skip("it needs a git clone with the project's history")
+	}
+	var out strings.Builder
+	args := []string{"-workloads", "^trips$", "-entrants", "^leasehold$|^redsync$", "-rounds", "2", "-duration", "20ms", "-svg", "", "-beside"}
+	require.NoError(t, run(t.Context(), append(args, "56f5ae3"), &out))
+	assert.Contains(t, out.String(), "| leasehold at 56f5ae3 | 1 | 1–1 |")
+	assert.NotContains(t, out.String(), "redsync at")
+	require.ErrorContains(t, run(t.Context(), append(args, "no-such-commit"), &out), "-beside no-such-commit")
 }
 
 func TestALockThatDoesNotExcludeFails(t *testing.T) {

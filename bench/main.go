@@ -4,6 +4,7 @@
 //	go run .                                  # everything, in about ten minutes
 //	go run . -list
 //	go run . -workloads '^hot' -entrants 'leasehold|redsync'
+//	go run . -workloads '^many' -entrants '^leasehold$' -beside 56f5ae3
 //	go run . -workloads '^many-512$' -entrants '^leasehold$' -cpuprofile cpu.prof
 //
 // It needs redis-server on PATH, or LEASEHOLD_REDIS_SERVER. Redisson's rows
@@ -35,6 +36,7 @@ type config struct {
 	lease               time.Duration
 	svg, cpuProfile     string
 	list                bool
+	beside              string
 }
 
 func main() {
@@ -59,6 +61,7 @@ func parseFlags(args []string) (*config, error) {
 	flags.DurationVar(&c.lease, "lease", 30*time.Second, "lease in the holds workload, which watches for a third of it")
 	flags.StringVar(&c.svg, "svg", "bench.svg", "write the chart to this `file`; empty for none")
 	flags.StringVar(&c.cpuProfile, "cpuprofile", "", "write a CPU profile, tagged by workload and entrant, to this `file`")
+	flags.StringVar(&c.beside, "beside", "", "also run the library's own entrants as they were at this git `commit`")
 	flags.BoolVar(&c.list, "list", false, "list the workloads and their entrants, and exit")
 	if err := flags.Parse(args); err != nil {
 		return nil, err
@@ -86,6 +89,14 @@ func run(ctx context.Context, args []string, out io.Writer) error {
 	if c.list {
 		_, err := io.WriteString(out, listing(chosen))
 		return err
+	}
+	if c.beside != "" {
+		past, err := startPast(ctx, c)
+		if err != nil {
+			return fmt.Errorf("-beside %s: %w", c.beside, err)
+		}
+		defer past.close()
+		past.join(chosen)
 	}
 	if c.cpuProfile != "" {
 		file, err := os.Create(c.cpuProfile)
