@@ -15,7 +15,8 @@ import (
 )
 
 // These tests run in virtual time, in which a round trip takes none and no timer
-// is late. So each asserts its times exactly, and gets one try.
+// is late. So each gets one try, and asserts its times to the millisecond, which
+// is what Redis counts in.
 
 const (
 	timedName = "order:42"
@@ -124,11 +125,11 @@ func (tl timeline) rival() contender {
 	return tl.contender(leasehold.AutoRenew)
 }
 
-func (tl timeline) now() time.Duration { return time.Since(tl.start) }
+func (tl timeline) now() time.Duration { return time.Since(tl.start).Round(time.Millisecond) }
 
 // sleepUntil returns once all that is due by then has happened.
 func (tl timeline) sleepUntil(at time.Duration) {
-	time.Sleep(at - tl.now())
+	time.Sleep(at - time.Since(tl.start))
 	synctest.Wait()
 }
 
@@ -144,7 +145,7 @@ func (tl timeline) surplus() time.Duration {
 func (p contender) expiresAt(at time.Duration) {
 	p.t.Helper()
 	for _, s := range p.servers {
-		require.Equal(p.t, at, p.now()+s.Miniredis().TTL(p.key)-p.surplus(), "at %v", p.now())
+		require.Equal(p.t, at, p.now()+s.Miniredis().TTL(p.key).Round(time.Millisecond)-p.surplus(), "at %v", p.now())
 	}
 }
 
