@@ -177,7 +177,7 @@ func (r *run) sentinelFaults(w *rig.Watched) []fault {
 			r.kill(restarted)
 			w.Depose(s)
 			r.start(restarted)
-			w.AwaitAgreement(s.Replica)
+			w.AwaitSuccessor(s)
 			r.linger(outage)
 		}},
 		fault{"kill or freeze a sentinel", func() {

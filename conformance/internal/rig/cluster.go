@@ -23,7 +23,20 @@ type Sharded struct {
 // NewSharded starts a Sharded.
 func NewSharded(tb testing.TB) *Sharded {
 	tb.Helper()
-	return &Sharded{testredis.NewCluster(tb, 3, true, "--cluster-replica-no-failover", "yes"), tb}
+	return &Sharded{testredis.NewCluster(tb, 3, true, noFailover...), tb}
+}
+
+var noFailover = []string{"--cluster-replica-no-failover", "yes"}
+
+// AddSpare implements Replicated.
+func (c *Sharded) AddSpare() { require.NoError(c.tb, c.AddSpares(noFailover...)) }
+
+// group returns the servers of shard i, whatever their roles are now.
+func (c *Sharded) group(i int) []*testredis.Server {
+	if len(c.Spares) > 0 {
+		return []*testredis.Server{c.Primaries[i], c.Replicas[i], c.Spares[i]}
+	}
+	return []*testredis.Server{c.Primaries[i], c.Replicas[i]}
 }
 
 // Access implements Replicated.
@@ -36,12 +49,9 @@ func (c *Sharded) Servers() []*testredis.Server { return c.Nodes() }
 func (c *Sharded) Shard(key string) Shard {
 	_, primary, err := c.Locate(key)
 	require.NoError(c.tb, err)
-	for i, replica := range c.Replicas {
-		switch primary {
-		case c.Primaries[i]:
-			return Shard{primary, replica}
-		case replica:
-			return Shard{primary, c.Primaries[i]}
+	for i := range c.Replicas {
+		if slices.Contains(c.group(i), primary) {
+			return shardOf(primary, c.group(i)...)
 		}
 	}
 	return Shard{Primary: primary}
@@ -50,11 +60,10 @@ func (c *Sharded) Shard(key string) Shard {
 // Shards returns every shard.
 func (c *Sharded) Shards() []Shard {
 	shards := make([]Shard, len(c.Replicas))
-	for i, replica := range c.Replicas {
-		shards[i] = Shard{c.Primaries[i], replica}
-		if Info(replica, "replication", "role") == "master" {
-			shards[i] = Shard{replica, c.Primaries[i]}
-		}
+	for i := range shards {
+		group := c.group(i)
+		// The first primary leads, unless one of its replicas has taken over.
+		shards[i] = shardOf(group[1+slices.IndexFunc(group[1:], IsPrimary)], group...)
 	}
 	return shards
 }
@@ -62,8 +71,14 @@ func (c *Sharded) Shards() []Shard {
 // Stall implements Replicated. A cluster's replica takes no relay, so it is
 // paused instead: it applies nothing, and drops its backlog when promoted.
 func (c *Sharded) Stall(s Shard) func() {
-	Do(c.tb, s.Replica, "client", "pause", 2*Patience.Milliseconds(), "write")
-	return func() { Do(c.tb, s.Replica, "client", "unpause") }
+	for _, replica := range s.Replicas() {
+		Do(c.tb, replica, "client", "pause", 2*Patience.Milliseconds(), "write")
+	}
+	return func() {
+		for _, replica := range s.Replicas() {
+			Do(c.tb, replica, "client", "unpause")
+		}
+	}
 }
 
 // Promote implements Replicated, with CLUSTER FAILOVER TAKEOVER.
@@ -94,7 +109,7 @@ func (c *Sharded) Settle() {
 		return errors.Join(err, Want(len(views) == 1 && !strings.Contains(views[0], "fail"), views))
 	})
 	for _, s := range c.Shards() {
-		require.NoError(c.tb, s.Primary.AwaitReplica())
+		s.awaitReplicas(c.tb)
 	}
 }
 

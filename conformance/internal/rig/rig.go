@@ -5,9 +5,11 @@ package rig
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -24,21 +26,44 @@ import (
 // of speed.
 const Patience = 45 * time.Second
 
-// A Shard is a primary and its replica, as they were at one moment.
-type Shard struct{ Primary, Replica *testredis.Server }
+// A Shard is a primary and its replicas, as they were at one moment. Spare is
+// the second replica, or nil.
+type Shard struct{ Primary, Replica, Spare *testredis.Server }
 
-// Replicated is a deployment in which every primary has one replica.
+// shardOf returns the Shard that primary leads. The rest of group are its replicas.
+func shardOf(primary *testredis.Server, group ...*testredis.Server) Shard {
+	replicas := append(slices.DeleteFunc(slices.Clone(group), func(s *testredis.Server) bool { return s == primary }), nil, nil)
+	return Shard{primary, replicas[0], replicas[1]}
+}
+
+// Replicas returns Replica, and Spare if there is one.
+func (s Shard) Replicas() []*testredis.Server {
+	return slices.DeleteFunc([]*testredis.Server{s.Replica, s.Spare}, func(s *testredis.Server) bool { return s == nil })
+}
+
+// Servers returns the primary, then the replicas.
+func (s Shard) Servers() []*testredis.Server {
+	return append([]*testredis.Server{s.Primary}, s.Replicas()...)
+}
+
+// WithoutSpare returns s for a fault that is to strike one replica only.
+func (s Shard) WithoutSpare() Shard { return Shard{Primary: s.Primary, Replica: s.Replica} }
+
+// Replicated is a deployment in which every primary has one replica, or two.
 type Replicated interface {
+	// AddSpare gives every primary its second replica. It must come before any failover.
+	AddSpare()
 	// Access leads to the deployment as it is now.
 	Access() Access
 	// Servers returns every process, sentinels included.
 	Servers() []*testredis.Server
 	// Shard returns the servers that have key.
 	Shard(key string) Shard
-	// Stall keeps writes from the replica, which still counts as connected.
-	// After a promotion, those writes are lost to it for good.
+	// Stall keeps writes from the replicas of s, which still count as connected.
+	// After a promotion, those writes are lost to them for good.
 	Stall(s Shard) (resume func())
-	// Promote makes the replica the primary, however far behind it is.
+	// Promote makes the replica the primary, however far behind it is. Sentinels
+	// choose between two replicas by themselves, here and in AwaitPromotion.
 	Promote(s Shard)
 	// AwaitPromotion lets the deployment fail over by itself from a primary that
 	// is down, and returns once it has. It does so at no other time, so that a
@@ -117,8 +142,19 @@ func port(addr string) string {
 	return port
 }
 
-// follows checks that the replica has a working link straight to the primary.
-func (s Shard) follows() error {
-	to, status := Info(s.Replica, "replication", "master_port"), Info(s.Replica, "replication", "master_link_status")
-	return Want(to == port(s.Primary.Addr()) && status == "up", s.Replica.Addr()+" with its link to port "+to+" "+status)
+// follows checks that each replica has a working link straight to the primary.
+func (s Shard) follows() (err error) {
+	for _, replica := range s.Replicas() {
+		to, status := Info(replica, "replication", "master_port"), Info(replica, "replication", "master_link_status")
+		err = errors.Join(err, Want(to == port(s.Primary.Addr()) && status == "up", replica.Addr()+" with its link to port "+to+" "+status))
+	}
+	return err
 }
+
+func (s Shard) awaitReplicas(tb testing.TB) {
+	tb.Helper()
+	require.NoError(tb, s.Primary.AwaitReplicas(len(s.Replicas())))
+}
+
+// IsPrimary reports whether s is up and calls itself a primary.
+func IsPrimary(s *testredis.Server) bool { return Info(s, "replication", "role") == "master" }
