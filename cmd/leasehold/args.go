@@ -19,7 +19,9 @@ type options struct {
 	given      map[string]bool // the flags that were typed
 
 	url, prefix, label, startsWith, owner string
-	redisson, json, force                 bool
+	redisson, json, force, version        bool
+	shared, exclusive, fenced, quiet      bool
+	limit, permits, busyStatus            int
 	wait, lease, minHold                  time.Duration
 }
 
@@ -29,9 +31,10 @@ var verbs = map[string]struct {
 	do    func(*session, context.Context) error
 	flags []string
 }{
-	"run":    {(*session).run, []string{"wait", "lease", "min-hold", "label"}},
+	"run":    {(*session).run, []string{"wait", "lease", "min-hold", "label", "shared", "exclusive", "limit", "permits", "fenced", "quiet", "busy-status"}},
 	"status": {(*session).status, []string{"json", "starts-with"}},
 	"unlock": {(*session).unlock, []string{"force", "owner"}},
+	"doctor": {(*session).doctor, nil},
 }
 
 func (o *options) flags() *flag.FlagSet {
@@ -45,6 +48,14 @@ func (o *options) flags() *flag.FlagSet {
 	f.BoolVar(&o.redisson, "redisson", false, "")
 	f.BoolVar(&o.json, "json", false, "")
 	f.BoolVar(&o.force, "force", false, "")
+	f.BoolVar(&o.version, "version", false, "")
+	f.BoolVar(&o.shared, "shared", false, "")
+	f.BoolVar(&o.exclusive, "exclusive", false, "")
+	f.BoolVar(&o.fenced, "fenced", false, "")
+	f.BoolVar(&o.quiet, "quiet", false, "")
+	f.IntVar(&o.limit, "limit", 0, "")
+	f.IntVar(&o.permits, "permits", 1, "")
+	f.IntVar(&o.busyStatus, "busy-status", exitBusy, "")
 	f.Func("wait", "", func(text string) error {
 		if text == "forever" {
 			o.wait = leasehold.Forever
@@ -86,8 +97,11 @@ func parse(args []string) (options, error) {
 		words, args = append(words, rest[0]), rest[1:]
 	}
 	f.Visit(func(given *flag.Flag) { o.given[given.Name] = true })
+	if o.version {
+		return o, nil
+	}
 	if len(words) == 0 {
-		return o, errors.New("say run, status or unlock")
+		return o, errors.New("say run, status, unlock or doctor")
 	}
 	if o.verb = words[0]; o.verb == "help" {
 		return o, flag.ErrHelp
@@ -103,7 +117,7 @@ func parse(args []string) (options, error) {
 func (o *options) check() error {
 	verb, ok := verbs[o.verb]
 	if !ok {
-		return fmt.Errorf("%q is not run, status or unlock", o.verb)
+		return fmt.Errorf("%q is not run, status, unlock or doctor", o.verb)
 	}
 	for name := range o.given {
 		if !slices.Contains(commonFlags, name) && !slices.Contains(verb.flags, name) {
@@ -111,7 +125,9 @@ func (o *options) check() error {
 		}
 	}
 	switch {
-	case o.name == "" && o.verb != "status":
+	case o.name != "" && o.verb == "doctor":
+		return errors.New("doctor takes no NAME; give the server with --redis")
+	case o.name == "" && (o.verb == "run" || o.verb == "unlock"):
 		return fmt.Errorf("%s needs a lock's NAME", o.verb)
 	case o.verb == "run" && len(o.command) == 0:
 		return errors.New("run needs a command, as in: leasehold run NAME -- COMMAND")
@@ -125,8 +141,33 @@ func (o *options) check() error {
 		return errors.New("--owner is empty")
 	case o.lease < 100*time.Millisecond:
 		return errors.New("--lease must be at least 100ms")
-	case o.minHold > 0 && o.minHold < 10*time.Millisecond:
+	case o.minHold > 0 && o.minHold < shortestMinHold:
 		return errors.New("--min-hold must be 0, or at least 10ms")
+	case o.busyStatus < 0 || o.busyStatus > 255:
+		return errors.New("--busy-status must be from 0 to 255")
+	}
+	return o.checkKind()
+}
+
+// checkKind checks the flags that choose the kind of lock.
+func (o *options) checkKind() error {
+	semaphore := o.given["limit"]
+	switch {
+	case o.shared && o.exclusive, semaphore && (o.shared || o.exclusive):
+		return errors.New("choose one of --shared, --exclusive and --limit")
+	case o.given["permits"] && !semaphore:
+		return errors.New("--permits needs --limit, the number of permits that there are")
+	case semaphore && o.limit < 1:
+		return errors.New("--limit must be at least 1")
+	case semaphore && (o.permits < 1 || o.permits > o.limit):
+		return errors.New("--permits must be from 1 to --limit")
+	case semaphore && o.minHold > 0:
+		// The minimum is added by re-entering, which a semaphore does not allow.
+		return errors.New("--min-hold does not go with --limit")
+	case o.fenced && (semaphore || o.shared):
+		return errors.New("--fenced needs a single holder, so it does not go with --shared or --limit")
+	case o.redisson && (semaphore || o.fenced):
+		return errors.New("--redisson does not go with --limit or --fenced")
 	}
 	return nil
 }

@@ -50,9 +50,60 @@ func TestBadURLsHideTheirPasswords(t *testing.T) {
 		"redis+sentinel://HOST?master_name=m&password=a&hunter2=": "not shown",
 		"redis+sentinel://HOST/0&password=hunter2?master_name=m":  "not shown",
 	} {
-		_, err := open(strings.ReplaceAll(url, "HOST", "127.0.0.1:1"))
+		_, err := parseURL(strings.ReplaceAll(url, "HOST", "127.0.0.1:1"))
 		require.ErrorContains(t, err, why, url)
 		assert.NotContains(t, err.Error(), "hunter2", url)
+	}
+}
+
+// Only the parser sees the addresses that go-redis would complete to its default one.
+func TestAnAddressNeedsAHost(t *testing.T) {
+	for _, url := range []string{":", ":1", "redis://", "redis://:1", "redis:///0", "redis://?db=1", "rediss://:1", "redis://:hunter2@",
+		"redis://user:hunter2@:1/0", "redis+cluster://", "redis+cluster://:1?addr=127.0.0.1:1", "redis+sentinel://:1?master_name=m"} {
+		_, err := parseURL(url)
+		assert.ErrorIs(t, err, errNoHost, url)
+	}
+	for _, url := range []string{"redis://[]:1", "unix://", "redis+cluster://127.0.0.1:1?addr=:1", "redis+sentinel://127.0.0.1:1?master_name=m&addr=:1"} {
+		_, err := parseURL(url)
+		assert.Error(t, err, url)
+	}
+	address, err := parseURL("unix:///run/a.sock?db=2")
+	require.NoError(t, err)
+	assert.Equal(t, "/run/a.sock", address.plain.Addr)
+
+	s := newSite(t)
+	_, port, _ := strings.Cut(s.addr, ":")
+	o := s.do("run", "--redis", "redis://:"+port, "job", "--", self, "play", "echo", "0")
+	o.requireOneLine(t, exitUsage, "has no host")
+	assert.Empty(t, o.stdout)
+}
+
+func TestAPasswordIsReadAsTypedOrGetsAdvice(t *testing.T) {
+	read := func(form, password string) (string, error) {
+		a, err := parseURL(fmt.Sprintf(form, password))
+		switch {
+		case err != nil:
+			return "", err
+		case a.sentinel != nil:
+			return a.sentinel.Password, nil
+		case a.cluster != nil:
+			return a.cluster.Password, nil
+		}
+		return a.plain.Password, nil
+	}
+	for _, form := range []string{"redis://:%s@127.0.0.1:1", "redis+cluster://:%s@127.0.0.1:1", "redis+sentinel://127.0.0.1:1?master_name=m&password=%s"} {
+		for c := ' '; c <= '~'; c++ {
+			password := "hunter" + string(c) + "two"
+			if got, err := read(form, password); err != nil {
+				assert.ErrorContains(t, err, encodingAdvice, form, password)
+				assert.NotRegexp(t, "hunter|two", err.Error())
+			} else {
+				assert.Equal(t, password, got, form)
+			}
+			got, err := read(form, fmt.Sprintf("hunter%%%02Xtwo", c))
+			require.NoError(t, err, "the advice works")
+			assert.Equal(t, password, got, form)
+		}
 	}
 }
 
@@ -68,8 +119,9 @@ func TestMisplacedURLsHideTheirPasswords(t *testing.T) {
 
 func TestTLSSchemes(t *testing.T) {
 	for _, url := range []string{"rediss://127.0.0.1:1", "rediss+cluster://127.0.0.1:1", "rediss+sentinel://127.0.0.1:1?master_name=m"} {
-		rdb, err := open(url)
+		address, err := parseURL(url)
 		require.NoError(t, err)
+		rdb := address.open()
 		if cluster, ok := rdb.(*redis.ClusterClient); ok {
 			assert.NotNil(t, cluster.Options().TLSConfig, url)
 		} else {
@@ -79,7 +131,7 @@ func TestTLSSchemes(t *testing.T) {
 	}
 }
 
-var everyVerb = [][]string{{"status"}, {"status", "a"}, {"unlock", "--force", "a"}, {"run", "--wait", "1h", "a", "--", "go", "version"}}
+var everyVerb = [][]string{{"doctor"}, {"status"}, {"status", "a"}, {"unlock", "--force", "a"}, {"run", "--wait", "1h", "a", "--", "go", "version"}}
 
 func TestPassword(t *testing.T) {
 	t.Parallel()
@@ -91,6 +143,7 @@ func TestPassword(t *testing.T) {
 		}
 		wrong := do(":hunter2@")
 		wrong.requireOneLine(t, exitDenied, "WRONGPASS")
+		assert.Contains(t, wrong.stderr, encodingAdvice)
 		assert.NotContains(t, wrong.stderr, "hunter2")
 		do("").requireOneLine(t, exitDenied, "password")
 		right := do(":p%40ss%2Fword@")
@@ -138,6 +191,15 @@ func TestCluster(t *testing.T) {
 	addrs := cluster.Addrs()
 	useAll(t, cluster.Client(), "redis+cluster://"+addrs[0]+"?addr="+addrs[1])
 	command(t, binary, "--redis", addrs[0], "status", "a").run().requireOneLine(t, exitUsage, "redis+cluster://")
+
+	require.NoError(t, cluster.Primaries[0].Client().Do(t.Context(), "ACL", "SETUSER", "u", "on", ">p", "~*", "&*", "+@all", "-cluster").Err())
+	for _, url := range append(addrs, "u:p@"+addrs[0]) {
+		for _, flag := range []string{"--json", "--starts-with=none"} {
+			o := command(t, binary, "--redis", url, "status", flag).run()
+			o.requireOneLine(t, exitUsage, "redis+cluster://")
+			assert.Empty(t, o.stdout, "one node's locks are not the list")
+		}
+	}
 }
 
 func TestSentinel(t *testing.T) {
@@ -145,6 +207,21 @@ func TestSentinel(t *testing.T) {
 	sentinel := testredis.NewSentinel(t)
 	addrs := sentinel.Addrs()
 	useAll(t, sentinel.Client(), "redis+sentinel://"+addrs[0]+"?master_name="+testredis.MasterName+"&addr="+addrs[1])
+
+	for _, args := range everyVerb {
+		command(t, binary, append([]string{"--redis", "redis+sentinel://" + addrs[0] + "?master_name=mian"}, args...)...).run().
+			requireOneLine(t, exitUsage, `know no master_name "mian"; they watch ["main"]`)
+	}
+
+	require.NoError(t, sentinel.Primary.Client().Do(t.Context(), "ACL", "SETUSER", "u", "on", ">a+b;c=", "~*", "&*", "+@all").Err())
+	as := func(password string) outcome {
+		return command(t, binary, "status", "--redis", "redis+sentinel://"+addrs[0]+"?master_name=main&username=u&password="+password).run()
+	}
+	for _, password := range []string{"a+b;c=", "a%2Bb%3Bc%3D"} {
+		o := as(password)
+		assert.Zero(t, o.status, o.stderr)
+	}
+	as("a%20b;c=").requireOneLine(t, exitDenied, "&password=PASSWORD")
 }
 
 func TestPrefixAndRedisson(t *testing.T) {

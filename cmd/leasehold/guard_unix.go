@@ -17,7 +17,15 @@ import (
 // command. It is what stops the command when leasehold itself has been killed or
 // suspended. All three stay in the caller's process group, so terminals, pipelines
 // and job control treat the command as if it had been run directly.
-const guardName = "leasehold-guard"
+//
+// Its name has no "leasehold" in it, so that whoever kills by that name spares it.
+const guardName = "lock-guard"
+
+// A report is what the guard tells leasehold: that the job has started, or else its result.
+type report struct {
+	Started bool
+	Result  result
+}
 
 // The guard stays on the main thread: the command dies with the thread that
 // starts it, and that thread handles pending signals before it runs on.
@@ -30,7 +38,7 @@ func init() {
 func isGuard() bool { return len(os.Args) == 2 && os.Args[0] == guardName }
 
 // launch runs a job under a guard.
-func launch(j job, orders <-chan order) result {
+func launch(j job, orders <-chan order, started func()) result {
 	adoptOrphans()
 	guard, line, err := startGuard()
 	if err != nil {
@@ -45,10 +53,15 @@ func launch(j job, orders <-chan order) result {
 			_ = out.Encode(o)
 		}
 	}()
-	var r result
-	if gob.NewDecoder(line).Decode(&r) == nil {
-		_ = guard.Wait()
-		return r
+	for in := gob.NewDecoder(line); ; started() {
+		var r report
+		if in.Decode(&r) != nil {
+			break
+		}
+		if !r.Started {
+			_ = guard.Wait()
+			return r.Result
+		}
 	}
 	_ = guard.Wait()
 	for orphans := new(tree); !orphans.empty(); time.Sleep(lookEvery) {
@@ -110,7 +123,10 @@ func serveAsGuard() {
 			orders <- o
 		}
 	}()
-	_ = gob.NewEncoder(line).Encode(supervise(j, orders, surviveSignals())) // nobody may be left to tell
+	// A write fails only if nobody is left to tell.
+	out := gob.NewEncoder(line)
+	started := func() { _ = out.Encode(report{Started: true}) }
+	_ = out.Encode(report{Result: supervise(j, orders, started, surviveSignals())})
 	os.Exit(0)
 }
 

@@ -63,6 +63,8 @@ func play(role string, args []string) {
 		_, _ = io.Copy(os.Stderr, os.Stdin)
 		status, _ := strconv.Atoi(args[0])
 		syscall.Exit(status)
+	case "getenv": // NAME
+		fmt.Print(os.Getenv(args[0]))
 	case "listen": // NAME: survives signals and reports them, until its input ends
 		signals := make(chan os.Signal, 16)
 		signal.Notify(signals, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT)

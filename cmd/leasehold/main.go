@@ -1,19 +1,20 @@
 // Command leasehold runs a command under a lock in Redis, shows who holds
-// locks, and breaks them. See leasehold --help.
+// locks, breaks them, and checks a server. See leasehold --help.
 package main
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"errors"
 	"flag"
 	"fmt"
 	"os"
+	"runtime"
+	"runtime/debug"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
-
-	"github.com/leasehold/leasehold"
 )
 
 //go:embed help.txt
@@ -22,6 +23,7 @@ var help string
 // The statuses from 64 to 77 are those of sysexits.h, and the rest a shell's.
 const (
 	exitOtherOwner  = 1
+	exitUnfit       = 1
 	exitUsage       = 64
 	exitInvalid     = 65
 	exitUnavailable = 69
@@ -52,11 +54,10 @@ func exitf(status int, format string, args ...any) *exit {
 func main() {
 	serveAsGuard()
 	logging.Disable()
-	err := execute(os.Args[1:])
-	if err == nil {
+	e := execute(os.Args[1:])
+	if e == nil {
 		return
 	}
-	e := exitFor(err)
 	if e.message != "" {
 		say(e.message)
 	}
@@ -66,36 +67,29 @@ func main() {
 	os.Exit(e.status)
 }
 
-func execute(args []string) error {
-	o, err := parse(args)
-	if errors.Is(err, flag.ErrHelp) {
-		return output(help)
-	}
-	if err != nil {
+func execute(args []string) *exit {
+	ctx, s := context.Background(), &session{}
+	var err error
+	switch s.options, err = parse(args); {
+	case errors.Is(err, flag.ErrHelp):
+		return s.explain(ctx, output(help))
+	case err != nil:
 		return exitf(exitUsage, "%s; see leasehold --help", withoutPasswords(err.Error()))
+	case s.version:
+		return s.explain(ctx, output(version()))
 	}
-	s := &session{options: o}
 	if err := s.connect(); err != nil {
 		return exitf(exitUsage, "%v", err)
 	}
 	defer s.close()
-	return verbs[o.verb].do(s, context.Background())
+	return s.explain(ctx, verbs[s.verb].do(s, ctx))
 }
 
-func exitFor(err error) *exit {
-	if e, ok := errors.AsType[*exit](err); ok {
-		return e
+// version names the module's version, which Go stamps from the tag or the commit.
+func version() string {
+	module := "(unknown)"
+	if info, ok := debug.ReadBuildInfo(); ok {
+		module = cmp.Or(info.Main.Version, module)
 	}
-	_, moved := redis.IsMovedError(err)
-	switch {
-	case moved:
-		return exitf(exitUsage, "the server is part of a cluster; write its URL as redis+cluster://HOST:PORT")
-	case redis.IsAuthError(err):
-		return exitf(exitDenied, "%v (check the user and the password in the URL)", err)
-	case redis.IsPermissionError(err):
-		return exitf(exitDenied, "%v", err)
-	case errors.Is(err, leasehold.ErrInvalid):
-		return exitf(exitInvalid, "%v", err)
-	}
-	return exitf(exitUnavailable, "%v", err)
+	return fmt.Sprintf("leasehold %s (%s, go-redis %s)\n", module, runtime.Version(), redis.Version())
 }

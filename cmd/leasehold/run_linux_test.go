@@ -44,6 +44,47 @@ func TestNothingOutlivesAKilledGuard(t *testing.T) {
 	assert.Empty(t, s.inspect("job").Holders)
 }
 
+// The group's signal has reached all but leasehold and the guard, as when those wait for a core.
+func TestChildrenEndEvenIfTheGuardHearsOfTheSignalLate(t *testing.T) {
+	s := newSite(t)
+	p := s.script("trap 'exit 3' TERM; listen child & wait")
+	child := p.pidOf("child")
+	parents := processes()
+	command := parents[child]
+	for pid, parent := range parents {
+		if parent == parents[command] && pid != command {
+			kill(t, pid, syscall.SIGTERM)
+		}
+	}
+	kill(t, command, syscall.SIGTERM)
+	eventually(t, "it is released", func() bool { return len(s.inspect("job").Holders) == 0 })
+	assert.False(t, alive(child))
+	assert.Equal(t, 3, p.finish().status)
+}
+
+// It picks among leasehold's own processes as pkill -f would among all.
+func TestKillingAllThatIsNamedLeaseholdEndsTheJob(t *testing.T) {
+	s := newSite(t)
+	p := s.script("cat <&9 >/dev/null & echo child is $!; echo it is $$; exec cat")
+	it, child := p.pidOf("it"), p.pidOf("child")
+	var named []int
+	for pid, parent := range processes() {
+		name, _ := os.ReadFile(fmt.Sprintf("/proc/%d/comm", pid))
+		line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+		if (pid == p.Process.Pid || parent == p.Process.Pid) && strings.Contains(string(name)+string(line), "leasehold") {
+			named = append(named, pid)
+		}
+	}
+	require.Contains(t, named, p.Process.Pid)
+	for _, sig := range []syscall.Signal{syscall.SIGSTOP, syscall.SIGKILL} { // so that none can act on another's death
+		for _, pid := range named {
+			kill(t, pid, sig)
+		}
+	}
+	eventually(t, "they are gone", func() bool { return !alive(it) && !alive(child) })
+	p.wait()
+}
+
 // terminal starts bash on a new pseudo-terminal, which is its input and its stdout.
 // In what is typed, $RUN is "leasehold run job", and $SELF the test binary.
 func (s *site) terminal(args ...string) *process {

@@ -36,15 +36,115 @@ func kill(t *testing.T, pid int, sig syscall.Signal) {
 	require.NoError(t, syscall.Kill(pid, sig))
 }
 
-func TestCommandCannotRun(t *testing.T) {
+// writeScript has a shell write the file. Were it open here, a parallel test's
+// fork could keep it open, and the system would refuse to run it.
+func writeScript(t *testing.T, text string) string {
+	path := filepath.Join(t.TempDir(), "script")
+	p := command(t, "sh", "-c", `cat >"$0" && chmod 700 "$0"`, path)
+	p.Stdin = strings.NewReader(text)
+	require.Equal(t, outcome{}, p.run())
+	return path
+}
+
+func TestAJobThatNeverStartsLeavesNoLock(t *testing.T) {
 	s := newSite(t)
-	dir := t.TempDir()
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "plain"), []byte("echo hi\n"), 0o600))
-	require.NoError(t, os.WriteFile(filepath.Join(dir, "text"), []byte("echo hi\n"), 0o700))
-	for file, why := range map[string]string{"plain": "permission denied", "text": "exec format error", "": "is a directory"} {
-		s.do("run", "job", "--", filepath.Join(dir, file)).requireOneLine(t, exitCannotRun, why)
+	plain := writeScript(t, "echo hi\n")
+	require.NoError(t, os.Chmod(plain, 0o600))
+	for path, why := range map[string]string{
+		plain:       "permission denied",
+		t.TempDir(): "is a directory",
+		writeScript(t, "#!/bin/sh\r\necho hi\r\n"):         "CRLF",
+		writeScript(t, "#!/bin/sh -e\r\necho hi\r\n"):      "CRLF",
+		writeScript(t, "#!/usr/bin/env sh\r\necho hi\r\n"): "CRLF",
+		writeScript(t, "#!/no/such/shell\n"):               `interpreter "/no/such/shell"`,
+		writeScript(t, "#!/usr/bin/env no-such-shell\n"):   `interpreter "no-such-shell"`,
+		// Only the system finds this one out, once the lock is held.
+		writeScript(t, "\x7fELF\x00\x00\n"): "exec format error",
+	} {
+		s.do("run", "--min-hold", "1h", "job", "--", path).requireOneLine(t, exitCannotRun, why)
+		require.Empty(t, s.inspect("job").Holders, why)
 	}
-	assert.Empty(t, s.inspect("job").Holders)
+}
+
+func TestScriptsRun(t *testing.T) {
+	s := newSite(t)
+	for _, head := range []string{"", "#!/bin/sh\n", "#! /bin/sh -e\n", "#!/usr/bin/env sh\n"} {
+		path := writeScript(t, head+`echo "$0|$1|$2"; exit 4`)
+		assert.Equal(t, outcome{4, path + "|-a b|c\n", ""}, s.do("run", "job", "--", path, "-a b", "c"), head)
+	}
+}
+
+// behind returns a link to the site, and a match for the nth request about the lock "job".
+func (s *site) behind(n int) (*faultlink.Link, faultlink.Match) {
+	require.NoError(s.t, s.hold("loads the script").Unlock())
+	return faultlink.New(s.t, s.addr), func(request []byte) bool {
+		if !faultlink.Contains("{job}")(request) {
+			return false
+		}
+		n--
+		return n == 0
+	}
+}
+
+func await(t *testing.T, event <-chan struct{}) {
+	t.Helper()
+	select {
+	case <-event:
+	case <-time.After(patience):
+		t.Fatal("the request never came")
+	}
+}
+
+// The answer that grants the lock never arrives, so the job cannot have started.
+func TestMinHoldIsNotKeptForARunThatEndsBeforeItsJobStarts(t *testing.T) {
+	for _, sig := range []syscall.Signal{syscall.SIGKILL, syscall.SIGTERM} {
+		t.Run(sig.String(), func(t *testing.T) {
+			s := newSite(t)
+			link, take := s.behind(1)
+			grant := link.HoldReply(take)
+			p := s.script("echo ran", "--min-hold", "1h", "--lease", "1m", "--redis", link.Addr())
+			await(t, grant.Answered())
+			link.Silence(faultlink.Both)
+			kill(t, p.Process.Pid, sig)
+			assert.Empty(t, p.wait().stdout)
+			holders := s.inspect("job").Holders
+			require.Len(t, holders, 1)
+			assert.LessOrEqual(t, holders[0].Remaining, time.Minute)
+		})
+	}
+}
+
+func TestMinHoldThroughAnOutageAtTheStart(t *testing.T) {
+	for _, outage := range []string{"ends", "lasts"} {
+		t.Run(outage, func(t *testing.T) {
+			s := newSite(t)
+			link, reentry := s.behind(2)
+			request := link.HoldRequest(reentry)
+			p := s.occupy("--min-hold", "1h", "--lease", "5m", "--redis", link.Addr())
+			await(t, request.Fired())
+			if outage == "lasts" {
+				link.Silence(faultlink.Both)
+				p.finish().requireOneLine(t, 0, "--min-hold may not be in force")
+				assert.Len(t, s.inspect("job").Holders, 1)
+				return
+			}
+			eventually(t, "the minimum is in force", func() bool { return s.inspect("job").Holders[0].Remaining > 50*time.Minute })
+			assert.Empty(t, p.finish().stderr)
+			assert.True(t, s.inspect("job").Holders[0].Kept)
+		})
+	}
+}
+
+func TestMinHoldOutlastsACrashOnceTheJobHasStarted(t *testing.T) {
+	s := newSite(t)
+	p := s.occupy("--min-hold", "1h")
+	eventually(t, "the minimum is in force", func() bool {
+		holder := s.inspect("job").Holders[0]
+		return holder.Remaining > 50*time.Minute && holder.Depth == 1
+	})
+	kill(t, p.Process.Pid, syscall.SIGKILL)
+	p.wait()
+	assert.Greater(t, s.inspect("job").Holders[0].Remaining, 50*time.Minute)
 }
 
 func TestCommandInheritsDescriptorsAndIgnoredSignals(t *testing.T) {

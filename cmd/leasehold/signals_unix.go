@@ -66,8 +66,9 @@ type witness struct {
 	stdin io.Closer
 }
 
-func startWitness() *witness {
-	cmd := exec.Command("/bin/sh", "-c", "ulimit -c 0; exec cat")
+// startWitness starts one that is blind to the signals named.
+func startWitness(blindTo ...string) *witness {
+	cmd := exec.Command("/bin/sh", append([]string{"-c", `for s; do trap "" $s; done; ulimit -c 0; exec cat`, "sh"}, blindTo...)...)
 	cmd.Env = []string{} // the shell's own PATH, and no start-up file
 	stdin, err := cmd.StdinPipe()
 	if err != nil || cmd.Start() != nil {
@@ -76,13 +77,18 @@ func startWitness() *witness {
 	return &witness{cmd, stdin}
 }
 
+// letGo has the witness end, even if it is suspended.
+func (w *witness) letGo() {
+	_ = w.stdin.Close()
+	_ = w.cmd.Process.Signal(syscall.SIGCONT)
+}
+
 // dismiss ends the witness, and returns the signal that did so first, if any.
 func (w *witness) dismiss() syscall.Signal {
 	if w == nil {
 		return 0
 	}
-	_ = w.stdin.Close()
-	_ = w.cmd.Process.Signal(syscall.SIGCONT)
+	w.letGo()
 	_ = w.cmd.Wait()
 	return resultOf(w.cmd.ProcessState.Sys().(syscall.WaitStatus)).Signal
 }

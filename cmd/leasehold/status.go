@@ -23,11 +23,29 @@ func (s *session) status(ctx context.Context) error {
 	case s.json:
 		return printJSON(infos)
 	case len(infos) == 0:
-		return output("no locks are held\n")
+		return output(s.noneHeld())
 	case infos[0].Kind == "":
-		return output(fmt.Sprintf("%q is not held\n", s.name))
+		return output(s.noneHeld())
 	}
 	return output(table(infos))
+}
+
+// noneHeld says that nothing was found, and claims no more than was looked at.
+func (s *session) noneHeld() string {
+	text := "no locks are held"
+	switch {
+	case s.name != "":
+		text = fmt.Sprintf("%q is not held", s.name)
+	case s.startsWith != "":
+		text = fmt.Sprintf("no lock whose name starts with %q is held", s.startsWith)
+	}
+	if s.given["prefix"] {
+		text += fmt.Sprintf(" under the key prefix %q", s.prefix)
+		if s.name == "" && s.startsWith == "" && s.prefix != "" {
+			text += fmt.Sprintf("; for names that start with %q, use --starts-with in place of --prefix", s.prefix)
+		}
+	}
+	return text + "\n"
 }
 
 // find returns the named lock, or all that match, by name and once each.
@@ -42,6 +60,9 @@ func (s *session) find(ctx context.Context) ([]leasehold.LockInfo, error) {
 			return nil, err
 		}
 		infos = append(infos, info)
+	}
+	if s.isOneShard(ctx) {
+		return nil, errClusterNode
 	}
 	slices.SortFunc(infos, func(a, b leasehold.LockInfo) int { return strings.Compare(a.Name, b.Name) })
 	return slices.CompactFunc(infos, func(a, b leasehold.LockInfo) bool { return a.Name == b.Name }), nil

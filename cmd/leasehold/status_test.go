@@ -26,6 +26,17 @@ func TestStatusOfNothing(t *testing.T) {
 	assert.JSONEq(t, `[{"name":"a","key":"lock:{a}","kind":"","holders":[],"waiters":[]}]`, s.do("status", "a", "--json").stdout)
 }
 
+func TestStatusClaimsNoMoreThanItLookedAt(t *testing.T) {
+	s := newSite(t)
+	s.hold("stuck")
+	assert.Equal(t, outcome{stdout: `no locks are held under the key prefix "stu"; for names that start with "stu", use --starts-with in place of --prefix` + "\n"},
+		s.do("status", "--prefix", "stu"))
+	assert.Equal(t, outcome{stdout: `no lock whose name starts with "x" is held` + "\n"}, s.do("status", "--starts-with", "x"))
+	elsewhere := outcome{stdout: `"stuck" is not held under the key prefix "app:"` + "\n"}
+	assert.Equal(t, elsewhere, s.do("status", "--prefix", "app:", "stuck"))
+	assert.Equal(t, elsewhere, s.do("unlock", "--force", "--prefix", "app:", "stuck"))
+}
+
 func TestStatusShowsEveryKind(t *testing.T) {
 	s, ctx := newSite(t), t.Context()
 	s.hold("job", leasehold.Label("first"))

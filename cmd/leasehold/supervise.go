@@ -50,6 +50,8 @@ type result struct {
 	Message string
 	// Signal is the one that the command died of, if any.
 	Signal syscall.Signal
+	// Asked is a signal that had asked the whole group to end by then, if any.
+	Asked received
 	// Stopped is set if the command was stopped for want of the lock.
 	Stopped bool
 	// Interrupted is set if it died of Ctrl-C.
@@ -60,10 +62,11 @@ func failure(e *exit) result { return result{Status: e.status, Message: e.messag
 
 // supervise runs a job to its end. It keeps the deadline itself, so the command
 // is stopped in time even if no more orders come. Closing orders kills the command.
+// It calls started once the command runs.
 //
 // What a command leaves running is left alone, unless it was stopped or ended
 // over a signal: then its children are unfinished work, and must go before the lock does.
-func supervise(j job, orders <-chan order, caughtItself func() received) result {
+func supervise(j job, orders <-chan order, started func(), caughtItself func() received) result {
 	deadline := monotonic(j.Deadline)
 	if time.Until(deadline) <= j.Notice {
 		return result{Stopped: true}
@@ -73,6 +76,7 @@ func supervise(j job, orders <-chan order, caughtItself func() received) result 
 		return failure(cannotRun(j.Args[0], err))
 	}
 	defer t.close()
+	started()
 	var (
 		r        *result   // set once the command has ended
 		asked    received  // the latest signal that asked it to end
@@ -88,7 +92,7 @@ func supervise(j job, orders <-chan order, caughtItself func() received) result 
 		select {
 		case ended := <-t.ended:
 			// The command may end over a signal to the group before the order comes.
-			r, asked = &ended, cmp.Or(asked, caughtItself())
+			r, asked = &ended, cmp.Or(asked, caughtItself(), ended.Asked)
 		case o, ok := <-orders:
 			switch {
 			case !ok:

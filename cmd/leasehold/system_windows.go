@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -16,8 +15,10 @@ import (
 func serveAsGuard()   {}
 func dieOfInterrupt() {}
 
-func launch(j job, orders <-chan order) result {
-	return supervise(j, orders, func() received { return received{} })
+func checkScript(string) *exit { return nil }
+
+func launch(j job, orders <-chan order, started func()) result {
+	return supervise(j, orders, started, func() received { return received{} })
 }
 
 // relaySignals catches the console's events, which reach the command directly.
@@ -93,8 +94,7 @@ func startTree(j job) (*tree, error) {
 		t.close()
 		return nil, err
 	}
-	var admitted error
-	if err := errors.Join(cmd.Process.WithHandle(func(process uintptr) { admitted = t.admit(process) }), admitted); err != nil {
+	if err := t.admit(cmd.Process.Pid); err != nil {
 		_ = cmd.Process.Kill()
 		_ = cmd.Wait()
 		t.close()
@@ -107,7 +107,16 @@ func startTree(j job) (*tree, error) {
 	return t, nil
 }
 
-func (t *tree) admit(process uintptr) error {
+// admit puts a suspended process in the job, and lets it run. Its id cannot
+// have passed to another, since the Cmd still has a handle to it.
+func (t *tree) admit(pid int) error {
+	const setQuota, suspendResume = 0x100, 0x800
+	handle, err := syscall.OpenProcess(syscall.PROCESS_TERMINATE|setQuota|suspendResume, false, uint32(pid))
+	if err != nil {
+		return err
+	}
+	defer syscall.CloseHandle(handle)
+	process := uintptr(handle)
 	if ok, _, err := assignToJob.Call(t.job, process); ok == 0 {
 		return err
 	}

@@ -15,9 +15,14 @@ import (
 
 // say prints one line on standard error.
 func say(message string) {
-	fmt.Fprintln(os.Stderr, "leasehold:", escape(strings.TrimPrefix(message, "leasehold: "), func(r rune) string {
+	fmt.Fprintln(os.Stderr, "leasehold:", oneLine(message))
+}
+
+// oneLine makes a message safe to print, whatever a server or a name put in it.
+func oneLine(message string) string {
+	return escape(strings.TrimPrefix(message, "leasehold: "), func(r rune) string {
 		return strings.Trim(strconv.QuoteRune(r), "'")
-	}))
+	})
 }
 
 func output(text string) error {
@@ -60,6 +65,26 @@ func rounded(d time.Duration) string {
 	return d.Round(time.Second).String()
 }
 
+func counted(n int, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprintf("%d %s", n, noun)
+}
+
+// wrapped sets text in a column to the right of head.
+func wrapped(head, text string) (lines string) {
+	const width = 100
+	line := head
+	for word := range strings.FieldsSeq(text) {
+		if len(line) > len(head) && len(line)+len(word) > width {
+			lines, line = lines+strings.TrimRight(line, " ")+"\n", strings.Repeat(" ", len(head))
+		}
+		line += word + " "
+	}
+	return lines + strings.TrimRight(line, " ") + "\n"
+}
+
 // whose describes a holder in a sentence.
 func whose(o leasehold.OwnerInfo) string {
 	if o.PID == 0 {
@@ -80,15 +105,15 @@ func isTerminal(f *os.File) bool {
 	return err == nil && info.Mode()&os.ModeCharDevice != 0
 }
 
-// warnings prints the library's warnings of missing protections. The errors
+// warnings is given the library's warnings of missing protections. The errors
 // that it logs are also returned, and reported then.
-type warnings struct{}
+type warnings func(message string)
 
 func (warnings) Enabled(_ context.Context, level slog.Level) bool { return level == slog.LevelWarn }
 func (w warnings) WithAttrs([]slog.Attr) slog.Handler             { return w }
 func (w warnings) WithGroup(string) slog.Handler                  { return w }
 
-func (warnings) Handle(_ context.Context, r slog.Record) error {
-	say(r.Message)
+func (w warnings) Handle(_ context.Context, r slog.Record) error {
+	w(r.Message)
 	return nil
 }

@@ -18,25 +18,50 @@ type tree struct {
 }
 
 func startTree(j job) (*tree, error) {
-	pid, err := syscall.ForkExec(j.Path, j.Args, &syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}, Sys: dieWithParent()})
+	// The guard catches the group's signals too, but Go may hand it one only after
+	// the command has ended over it. A witness has died of it by then.
+	w := startWitness("HUP", "USR1", "USR2", "ALRM")
+	attr := &syscall.ProcAttr{Env: os.Environ(), Files: []uintptr{0, 1, 2}, Sys: dieWithParent()}
+	pid, err := syscall.ForkExec(j.Path, j.Args, attr)
+	// A script with no #! line is a shell's, as it is for flock and env.
+	if errors.Is(err, syscall.ENOEXEC) && isText(j.Path) {
+		pid, err = syscall.ForkExec("/bin/sh", slices.Concat([]string{"sh", "--", j.Path}, j.Args[1:]), attr)
+	}
 	if err != nil {
+		w.dismiss()
 		return nil, err
 	}
 	t := &tree{command: pid, ended: make(chan result, 1)}
-	go t.reap()
+	go t.reap(w)
 	return t, nil
 }
 
-// reap collects the command and adopted orphans, until there are none.
-func (t *tree) reap() {
+// reap collects the command and adopted orphans, until there are none. The
+// command's result waits for the witness, which tells whether the group was asked to end.
+func (t *tree) reap(w *witness) {
+	var (
+		ended   *result
+		byGroup syscall.Signal
+	)
 	for {
 		var status syscall.WaitStatus
-		pid, err := syscall.Wait4(-1, &status, 0, nil)
-		if err != nil && !errors.Is(err, syscall.EINTR) {
+		switch pid, err := syscall.Wait4(-1, &status, 0, nil); {
+		case err != nil && !errors.Is(err, syscall.EINTR):
 			return
+		case pid == t.command:
+			r := resultOf(status)
+			if ended = &r; w != nil {
+				w.letGo()
+			}
+		case w != nil && pid == w.cmd.Process.Pid:
+			byGroup, w = resultOf(status).Signal, nil
 		}
-		if pid == t.command {
-			t.ended <- resultOf(status)
+		if ended != nil && w == nil {
+			if r := (received{Number: byGroup, ByGroup: true}); r.ends() {
+				ended.Asked = r
+			}
+			t.ended <- *ended
+			ended = nil
 		}
 	}
 }

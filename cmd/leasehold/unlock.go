@@ -13,7 +13,7 @@ func (s *session) unlock(ctx context.Context) error {
 		return err
 	}
 	if len(info.Holders) == 0 && s.owner == "" {
-		return output(fmt.Sprintf("%q is not held\n", s.name))
+		return output(s.noneHeld())
 	}
 	broken := 0
 	for _, holder := range info.Holders {
