@@ -55,7 +55,7 @@ func (e *exam) survey(ctx context.Context, rdb *redis.Client) server {
 	s.refuses.scripts = eval("return 1").Err()
 	s.refuses.info = eval("return redis.call('INFO', 'replication')").Err()
 	s.refuses.time = eval("return redis.call('TIME')").Err()
-	s.refuses.wait = ask("WAIT", 0, 1).Err()
+	s.refuses.wait = ask("WAIT", 1, 1).Err() // Kvrocks refuses to wait for no replicas
 	s.refuses.scan = ask("SCAN", 0, "COUNT", 1).Err()
 
 	channel := key

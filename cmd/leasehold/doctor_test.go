@@ -147,9 +147,10 @@ func TestDoctorOnACluster(t *testing.T) {
 		"ok eviction On "+cluster.Primaries[0].Addr(), "RISK eviction On "+odd.Addr()+": The policy is allkeys-lru")
 	says(t, doctor(t, exitUnfit, odd.Addr()), "FAIL topology This is one node of a cluster")
 
-	// A shard that takes no writes is found, whichever it is.
-	require.NoError(t, odd.Client().ConfigSet(t.Context(), "min-replicas-to-write", "2").Err())
-	assert.Regexp(t, `\nFAIL lock .*NOREPLICAS`, doctor(t, exitUnfit, "redis+cluster://"+cluster.Addrs()[0]))
+	// A shard that is full is found, whichever it is.
+	require.NoError(t, odd.Client().ConfigSet(t.Context(), "maxmemory-policy", "noeviction").Err())
+	require.NoError(t, odd.Client().ConfigSet(t.Context(), "maxmemory", "1").Err())
+	assert.Regexp(t, `\nFAIL lock .*OOM`, doctor(t, exitUnfit, "redis+cluster://"+cluster.Addrs()[0]))
 }
 
 func TestDoctorSeesThatTimeIsDenied(t *testing.T) {
@@ -170,6 +171,13 @@ func TestTheTrialsNoticeTwoHolders(t *testing.T) {
 	assert.ErrorIs(t, err, errTwoHolders)
 	_, err = trials.handOff(t.Context())
 	assert.ErrorIs(t, err, errTwoHolders)
+}
+
+func TestAHandOffThatTakesALeaseIsNotOK(t *testing.T) {
+	for took, want := range map[time.Duration]grade{-time.Millisecond: fault, time.Millisecond: good, trialLease: note} {
+		text, err := handedOff(took)
+		assert.Equal(t, want, graded("hand-off", text, err).grade, took)
+	}
 }
 
 // A lease of an hour is not renewed while the test runs.

@@ -24,7 +24,10 @@ const (
 	crowd = 32
 )
 
-var errTwoHolders = errors.New("a second client got a lock that the first one held")
+var (
+	errTwoHolders = errors.New("a second client got a lock that the first one held")
+	errSlow       = errors.New("slow")
+)
 
 // trials are locks taken in earnest, by two clients that know nothing of each other.
 type trials struct {
@@ -64,16 +67,23 @@ func (e *exam) tryLocks(ctx context.Context, shards int) (err error) {
 		ctx, cancel := context.WithTimeout(ctx, trialWithin)
 		text, err := trial.run(ctx)
 		cancel()
-		if err == nil {
-			e.add(finding{good, trial.topic, text})
-			continue
-		}
-		e.add(finding{fault, trial.topic, err.Error()})
-		if i == 0 {
+		f := graded(trial.topic, text, err)
+		if e.add(f); i == 0 && f.grade == fault {
 			break // the others would fail for the same reason
 		}
 	}
 	return nil
+}
+
+// graded turns a trial's outcome into a finding.
+func graded(topic, text string, err error) finding {
+	switch {
+	case errors.Is(err, errSlow):
+		return finding{note, topic, text + " That is slow: it may have waited for the lease to run out."}
+	case err != nil:
+		return finding{fault, topic, err.Error()}
+	}
+	return finding{good, topic, text}
 }
 
 // names returns a crowd of names, and more until every shard of a cluster has one.
@@ -154,10 +164,18 @@ func (t *trials) handOff(ctx context.Context) (string, error) {
 	if err := cmp.Or(hold.Unlock(), <-outcome); err != nil {
 		return "", err
 	}
-	if entered.Before(freed) {
-		return "", errTwoHolders
+	return handedOff(entered.Sub(freed))
+}
+
+// handedOff judges the time from the start of a release to the waiter's entry.
+func handedOff(took time.Duration) (text string, err error) {
+	switch {
+	case took < 0:
+		err = errTwoHolders
+	case took > trialLease*2/3:
+		err = errSlow
 	}
-	return fmt.Sprintf("A waiter had the lock %v after its release began.", entered.Sub(freed).Round(100*time.Microsecond)), nil
+	return fmt.Sprintf("A waiter had the lock %v after its release began.", took.Round(100*time.Microsecond)), err
 }
 
 // renewal believes the server, not the holder: what is left of the lease there has to go up.
