@@ -63,7 +63,7 @@ func (c *Client) Close() error {
 }
 
 func (c *Client) idle() bool {
-	return c.acquiring.Load() == 0 && c.store.Idle() && c.hub.Idle() && c.reporter.idle()
+	return c.acquiring.Load() == 0 && c.store.Settled() && c.store.Idle() && c.hub.Idle() && c.reporter.idle()
 }
 
 func (c *Client) isClosed() bool {
@@ -73,6 +73,15 @@ func (c *Client) isClosed() bool {
 	default:
 		return false
 	}
+}
+
+// replaced is called when another server starts to answer. It may lack any hold, and
+// the subscriptions are still with the old one.
+func (c *Client) replaced() {
+	c.hub.Reset()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.watchdog.checkAll(c.now())
 }
 
 // usable says why a call should not even start.

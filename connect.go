@@ -9,6 +9,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/goredis"
 	"github.com/leasehold/leasehold/internal/quorum"
 	"github.com/leasehold/leasehold/internal/redisson"
 	"github.com/leasehold/leasehold/internal/store"
@@ -58,7 +59,7 @@ func NewQuorum(rdbs []redis.UniversalClient, opts ...Option) (*Client, error) {
 // newClient returns a Client in the native layout, which has no Store yet.
 func newClient(cfg config) *Client {
 	c := &Client{config: cfg, layout: wire.Native{Prefix: cfg.prefix}, closed: make(chan struct{})}
-	c.session = store.NewSession(cfg.timeout, c.warn)
+	c.session = store.NewSession(cfg.redisContext, cfg.timeout, c.warn)
 	c.watchdog = watchdog{client: c, armed: clock.Never}
 	c.hub = wake.NewHub(wake.Config{
 		Clock: c.session.Clock, Timeout: cfg.timeout, Inbox: wire.Inbox(cfg.prefix, c.session.ID), Sharded: cfg.redisson,
@@ -70,26 +71,26 @@ func newClient(cfg config) *Client {
 // With bare, it may grant a mutex without its record.
 func (c *Client) addServer(rdb redis.UniversalClient, bare bool) *store.Server {
 	s := store.NewServer(c.session, rdb, store.Config{
-		Script: script(), Prefix: c.prefix, Replicas: c.replicas, Bare: bare, Replaced: c.hub.Reset,
+		Script: script(), Layout: c.layout, Prefix: c.prefix, Replicas: c.replicas, Bare: bare, Replaced: c.replaced,
 	})
 	c.hub.Add(s)
 	return s
 }
 
+// checkRedis refuses the clients that cannot be made safe, also inside a wrapper.
 func checkRedis(rdb redis.UniversalClient) error {
-	if v := reflect.ValueOf(rdb); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
+	layers := goredis.Layers(rdb)
+	// The types go by name, since older releases of go-redis lack some of them.
+	switch fmt.Sprintf("%T", layers[len(layers)-1]) {
+	case "<nil>":
 		return invalid("the Redis client is nil")
-	}
-	switch rdb.(type) {
-	case interface {
-		GetShardClientForKey(string) (*redis.Client, error)
-	}:
+	case "*redis.Ring", "redis.Ring":
 		return invalid("a Ring moves keys between shards when one fails, and can then grant a lock twice; " +
 			"use a Client, a ClusterClient, or NewQuorum over the shards")
-	case *redis.MultiDBClient:
+	case "*redis.MultiDBClient":
 		return invalid("a MultiDBClient switches between active-active databases, and each can grant the same lock; " +
 			"use a client for one database, or NewQuorum over independent servers")
-	case *redis.AutoPipeliner:
+	case "*redis.AutoPipeliner":
 		return invalid("an AutoPipeliner hides which server a command goes to; pass the client that it wraps")
 	}
 	return nil
@@ -118,8 +119,8 @@ func sameServer(a, b redis.UniversalClient) bool {
 	if reflect.ValueOf(a).Comparable() && a == b {
 		return true
 	}
-	x, okX := a.(*redis.Client)
-	y, okY := b.(*redis.Client)
+	x, okX := goredis.As[*redis.Client](a)
+	y, okY := goredis.As[*redis.Client](b)
 	// Every failover client has the same stand-in for an address.
 	return okX && okY && x.Options().Addr == y.Options().Addr && x.Options().Addr != "FailoverClient"
 }

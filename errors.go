@@ -30,6 +30,7 @@ var (
 var (
 	errExpired  = fmt.Errorf("%w: its lease ran out", ErrLost)
 	errVanished = fmt.Errorf("%w: it is no longer in Redis", ErrLost)
+	errUnbacked = fmt.Errorf("%w: no replica has it, and its server may no longer be the primary", ErrLost)
 	errReleased = fmt.Errorf("%w: it has been released", ErrNotHeld)
 )
 

@@ -51,12 +51,13 @@ func (h *Hold) HandOver(ctx context.Context) (string, error) {
 	lock, c, l := h.lock, h.lock.client, h.parts[0].lease
 	c.mu.Lock()
 	ttl, err := l.length, h.handable()
+	keep := ttl
 	if l.state == held && !l.renewed {
-		ttl = 0
+		ttl, keep = 0, l.restatement(c.now())
 	}
 	c.mu.Unlock()
 	if err == nil {
-		err = h.extend(ctx, h.allParts(), ttl, 0)
+		err = h.extend(ctx, h.allParts(), ttl, keep)
 	}
 	if err != nil {
 		return "", lock.wrap(err)

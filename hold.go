@@ -146,7 +146,8 @@ func (h *Hold) state(now clock.Instant, over *losses) error {
 }
 
 // Until returns the time up to which the lock is held if it is never renewed
-// again. It is the zero time once the hold is released or lost.
+// again. It is the zero time once the hold is released or lost. A failover can end
+// the hold sooner, and its context then ends in time.
 //
 // For a few milliseconds after a hand-off, a lease of 3 seconds or more rests on
 // a reservation, and Until is 2 to 3 seconds away. [Hold.Extend] settles that at once.
@@ -158,7 +159,7 @@ func (h *Hold) Until() time.Time {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for i := range h.parts {
-		until = min(until, h.parts[i].lease.deadline())
+		until = min(until, h.parts[i].lease.promised())
 	}
 	return c.session.Clock.Time(until)
 }
@@ -206,11 +207,13 @@ func (h *Hold) allParts() []*part {
 	return parts
 }
 
-// extend gives the parts at least ttl, and keeps others out for at least keep.
+// extend gives the parts at least ttl, and keeps others out for at least keep. That
+// must hold with no holder to tell, so the replicas are waited for.
 func (h *Hold) extend(ctx context.Context, parts []*part, ttl, keep time.Duration) error {
 	ops := make([]*store.Op, len(parts))
 	for i, p := range parts {
 		ops[i] = p.lease.op(wire.Renew, max(ttl, keep))
+		ops[i].Awaited = keep > 0
 	}
 	c := h.lock.client
 	return c.update(ctx, c.now().Add(c.timeout), parts, ops, ttl)

@@ -50,7 +50,8 @@ type lease struct {
 	index      int32 // Its place in the watchdog's heap, or -1.
 
 	heard      clock.Instant // When the latest confirmed request was sent.
-	end        clock.Instant // Redis keeps it at least until here.
+	expiry     clock.Instant // The server keeps it at least until here,
+	end        clock.Instant // and this is that with a margin.
 	renewAt    clock.Instant
 	renewUntil clock.Instant // The end of MaxHold.
 	keepUntil  clock.Instant // The end of MinHold.
@@ -79,18 +80,36 @@ func (l *lease) cut() time.Duration {
 // confirm takes in that a request which was sent at that time has left at least ttl.
 func (l *lease) confirm(sent clock.Instant, ttl time.Duration) {
 	l.heard, l.end = max(l.heard, sent), max(l.end, clock.SafeUntil(sent, ttl))
+	l.expiry = max(l.expiry, sent.Add(ttl))
 }
 
-// deadline is the time up to which the lease can be relied on.
-func (l *lease) deadline() clock.Instant { return min(l.end, clock.SafeUntil(l.heard, l.cut())) }
+// promised is the time up to which the server has given the lease.
+func (l *lease) promised() clock.Instant { return min(l.end, clock.SafeUntil(l.heard, l.cut())) }
+
+// deadline is the time up to which the lease can be relied on, even through a failover.
+func (l *lease) deadline() clock.Instant { return min(l.promised(), l.BackedUntil()) }
+
+// restatement is the TTL that asks for the lease again as it stands, or 0 if the
+// replicas have all of it. A new primary may have only an earlier, shorter one.
+func (l *lease) restatement(now clock.Instant) time.Duration {
+	if l.BackedUntil() >= l.end {
+		return 0
+	}
+	return max(l.expiry.Sub(now), time.Millisecond)
+}
 
 // failure says why the lease cannot be relied on at now. A deadline that has
 // passed is final: no later answer revives it.
 func (l *lease) failure(now clock.Instant) error {
-	if l.err == nil && now >= l.deadline() {
+	switch {
+	case l.err != nil:
+		return l.err
+	case now >= l.promised():
 		return l.error(errExpired)
+	case now >= l.BackedUntil():
+		return l.error(errUnbacked)
 	}
-	return l.err
+	return nil
 }
 
 func (l *lease) error(err error) error { return &lockError{l.root.lock.kind, l.target.name, err} }
@@ -103,7 +122,7 @@ func (l *lease) op(verb *wire.Verb, ttl time.Duration) *store.Op {
 }
 
 // confirmOp turns a reservation into the lease.
-func (l *lease) confirmOp() *store.Op { return l.op(wire.Take, l.length) }
+func (l *lease) confirmOp() *store.Op { return l.op(wire.Confirm, l.length) }
 
 // depthOp writes the depth to Redis, and the record if there is none.
 func (l *lease) depthOp(ttl time.Duration) *store.Op {
@@ -120,6 +139,7 @@ func (l *lease) releaseOp(now clock.Instant) *store.Op {
 		return nil
 	}
 	op := l.op(wire.Release, max(l.keepUntil.Sub(now), 0))
+	op.Persist = max(l.expiry.Sub(now), l.length, op.TTL)
 	if l.bare && l.seq == 0 {
 		op.Flags |= wire.NoRecord
 	}

@@ -116,7 +116,7 @@ func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, er
 		err = a.wrap(err)
 	}
 	c.acquiring.Add(-1)
-	if c.observer != nil {
+	if c.observers != nil {
 		a.emit(a.ctx, eventFor(err), c.now().Sub(began), err)
 	}
 	if err != nil {
@@ -205,7 +205,7 @@ func (a *acquisition) request(p *part, first bool) *store.Op {
 		p.lease = newLease(a.hold, p.target)
 	}
 	op := p.lease.op(wire.Take, max(a.length(), a.minHold))
-	op.Label, op.Until, op.Backoff = a.label, a.waiter.until, a.backoff
+	op.Label, op.Awaited, op.Until, op.Backoff = a.label, a.minHold > 0, a.waiter.until, a.backoff
 	if a.fenced && !a.shared() {
 		op.Flags |= wire.Fenced
 	}
@@ -235,7 +235,7 @@ func (a *acquisition) refused(p *part, reply *store.Reply) error {
 	l, key := p.lease, p.target.key
 	l.twinned = l.twinned || reply.Twinned || reply.Err != nil
 	// An owner that may have a place or a grant is kept, or it would wait behind itself.
-	if reply.Queued && reply.Err == nil {
+	if reply.Queued {
 		l.state = queued
 	} else if !store.Findable(reply.Err) {
 		a.giveBack(p, reply)
@@ -281,7 +281,7 @@ func (a *acquisition) acceptReservation() {
 		return
 	}
 	l, now := a.fresh[0].lease, a.client.now()
-	if l == nil || l.ID != r.Owner || l.twinned || r.Sent > now || clock.SafeUntil(r.Sent, wire.Place).Sub(now) < reservationMargin {
+	if l == nil || l.twinned || r.Sent > now || clock.SafeUntil(r.Sent, wire.Place).Sub(now) < reservationMargin || !l.Accept(r, now) {
 		return
 	}
 	l.state, l.token, l.renewAt = reserved, r.Token, now.Add(confirmAfter)

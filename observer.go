@@ -56,7 +56,10 @@ func eventFor(err error) EventType {
 }
 
 func (s *spec) emit(ctx context.Context, t EventType, d time.Duration, err error) {
-	if o := s.client.observer; o != nil && s.kind != KindLatch {
+	if s.kind == KindLatch {
+		return
+	}
+	for _, o := range s.client.observers {
 		o.Observe(ctx, Event{Type: t, Kind: s.kind, Name: s.name(), Label: s.label, Duration: d, Err: err})
 	}
 }

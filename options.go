@@ -1,6 +1,7 @@
 package leasehold
 
 import (
+	"context"
 	"log/slog"
 	"math"
 	"strings"
@@ -33,11 +34,12 @@ type config struct {
 	logger         *slog.Logger
 	replicas       int
 	redisson       bool
-	observer       Observer
+	observers      []Observer
+	redisContext   context.Context
 }
 
 func newConfig(opts []Option) (config, error) {
-	cfg := config{lease: 30 * time.Second, timeout: 2 * time.Second, replicas: sender.AutoReplicas}
+	cfg := config{lease: 30 * time.Second, timeout: 2 * time.Second, replicas: sender.AutoReplicas, redisContext: context.Background()}
 	for _, opt := range opts {
 		if opt == nil {
 			return cfg, invalid("an Option is nil")
@@ -92,8 +94,12 @@ func WithLogger(logger *slog.Logger) Option {
 	}
 }
 
-// WithReplicas sets how many replicas must acknowledge a grant or a renewal
-// before it counts; 0 waits for none. By default one must, if the server has any.
+// WithReplicas makes each grant and renewal wait until n replicas have acknowledged
+// it, and fail if they do not. That is for work which cannot be stopped.
+//
+// By default no call waits for a replica. A new primary grants nothing for 5 seconds,
+// and the context of a hold that a failover has lost ends before then.
+// WithReplicas(0) turns that off too, and a failover can then give two holders.
 func WithReplicas(n int) Option {
 	return func(c *config) error {
 		if n < 0 {
@@ -115,10 +121,26 @@ func WithRedisson() Option {
 	}
 }
 
-// WithObserver reports what happens to the Client's locks to o.
+// WithRedisContext gives the values of ctx to go-redis's hooks, with each command that
+// the Client sends. One command serves many callers, so it cannot have a caller's
+// context. A tracing hook can be told here to leave the Client's commands out.
+func WithRedisContext(ctx context.Context) Option {
+	return func(c *config) error {
+		if ctx == nil {
+			return invalid("the context of WithRedisContext is nil")
+		}
+		c.redisContext = ctx
+		return nil
+	}
+}
+
+// WithObserver reports what happens to the Client's locks to o. If it is given more
+// than once, each Observer is told, in that order.
 func WithObserver(o Observer) Option {
 	return func(c *config) error {
-		c.observer = o
+		if o != nil {
+			c.observers = append(c.observers, o)
+		}
 		return nil
 	}
 }

@@ -3,6 +3,7 @@ package leasehold
 import (
 	"bufio"
 	"context"
+	"encoding"
 	"fmt"
 	"hash/fnv"
 	"io"
@@ -221,13 +222,26 @@ func (l *simLink) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return
 // ProcessPipelineHook implements redis.Hook.
 func (l *simLink) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
 	return func(ctx context.Context, cmds []redis.Cmder) error {
-		if len(cmds) != 1 || !strings.HasPrefix(cmds[0].Name(), "eval") {
-			return next(ctx, cmds)
+		if !strings.HasPrefix(cmds[0].Name(), "eval") {
+			return io.ErrUnexpectedEOF
 		}
-		reply, err := l.transmit(cmds[0].Args())
-		cmds[0].(interface{ SetVal(any) }).SetVal(reply)
-		cmds[0].SetErr(err)
-		return err
+		var failure error
+		for _, cmd := range cmds {
+			var reply any = int64(1) // The proof that there is one data set succeeds.
+			if args := cmd.Args(); cmd.Name() != "del" && args[2] != 64 && failure == nil {
+				args = slices.Clone(args)
+				for i, arg := range args {
+					if hidden, ok := arg.(encoding.BinaryMarshaler); ok {
+						text, _ := hidden.MarshalBinary()
+						args[i] = string(text)
+					}
+				}
+				reply, failure = l.transmit(args)
+			}
+			cmd.(interface{ SetVal(any) }).SetVal(reply)
+			cmd.SetErr(failure)
+		}
+		return failure
 	}
 }
 

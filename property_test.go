@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	flags "flag"
-	"fmt"
 	"maps"
 	"regexp"
 	"slices"
@@ -117,7 +116,7 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 		{name: "a reservation gets no new token", from: `record\.token = fence\(\)`, to: `record.token = '1'`, harm: ruleTokens},
 		{name: "the queue has no expiry", from: `call\('pexpire', queueKey, PLACE\)`, to: ``, harm: ruleExpiry},
 		{name: "an offer counts from its arrival", harm: ruleExclusion, arriving: func(c *Client, payload string) string {
-			return offer.ReplaceAllString(payload, fmt.Sprint("offer ", wire.Stamp(c.now())))
+			return offer.ReplaceAllString(payload, "offer "+wire.Stamp(c.now()))
 		}},
 	} {
 		t.Run(c.name, func(t *testing.T) {

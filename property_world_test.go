@@ -194,7 +194,7 @@ func (w *simWorld) run(command []any, owner string, isRelease bool) (any, time.D
 	w.checkBeliefs()
 	if w.crowded {
 		command = slices.Clone(command)
-		command[3+command[2].(int)] = 2 // the first argument after the keys
+		command[3+command[2].(int)] = command[3+command[2].(int)].(string) + "c" // the first argument after the keys
 	}
 	now := w.clock(time.Now())
 	x, err := w.server.execute(command, now)

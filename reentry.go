@@ -65,7 +65,9 @@ func (a *acquisition) reenter() error {
 	var ops []*store.Op
 	c.mu.Lock()
 	for _, p := range entered {
-		ops = store.Append(ops, p.lease.depthOp(max(ttl, a.minHold)))
+		op := p.lease.depthOp(max(ttl, a.minHold))
+		op.Awaited = a.minHold > 0
+		ops = store.Append(ops, op)
 	}
 	c.mu.Unlock()
 	return c.update(a.ctx, a.waiter.deadline(), entered, ops, ttl)

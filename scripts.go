@@ -15,13 +15,14 @@ import (
 var luaFiles embed.FS
 
 // luaOrder lists the files of lua/, each after those that it uses.
-var luaOrder = []string{"plain", "common", "shares", "owner", "queue", "manage", "redisson", "latch", "replicas", "dispatch"}
+var luaOrder = []string{"primary", "plain", "common", "shares", "owner", "queue", "manage", "redisson", "latch", "record", "dispatch"}
 
 // script is the one script that runs every verb: the constants that it shares with
 // Go, and then the files of lua/ without their comments and indentation.
 var script = sync.OnceValue(func() sender.Script {
 	padding := regexp.MustCompile(`(?m)^ *(--.*)?`)
-	source := wire.Constants()
+	// Dragonfly reads the first line, and lets the script name keys that it has not declared.
+	source := "--!df flags=allow-undeclared-keys\n" + wire.Constants()
 	for _, name := range luaOrder {
 		text, err := luaFiles.ReadFile("lua/" + name + ".lua")
 		if err != nil {

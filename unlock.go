@@ -16,8 +16,9 @@ import (
 //
 // It works after the hold's context has ended and after [Client.Close], and
 // takes at most [WithTimeout]. It returns [ErrLost] if the lock was lost before,
-// and [ErrUnavailable] if Redis could not be told; the lock then lapses with its
-// lease. Both are logged too, since defer drops errors.
+// and [ErrUnavailable] if Redis could not be told. The release then goes on in the
+// background for as long as the lease could last. Both errors are logged too, since
+// defer drops errors.
 func (h *Hold) Unlock() error {
 	if h.empty() {
 		return h.Err()
@@ -50,7 +51,7 @@ func (h *Hold) Unlock() error {
 	if err != nil {
 		c.log().ErrorContext(&h.ctx, "leasehold: unlock failed", "lock", h.lock.name(), "error", err)
 	}
-	if c.observer != nil {
+	if c.observers != nil {
 		h.lock.emit(&h.ctx, EventReleased, c.now().Sub(h.since), err)
 	}
 	return err
@@ -132,7 +133,7 @@ func (p *part) release(now clock.Instant) *store.Op {
 
 func (h *Hold) reportLoss(err error) {
 	c := h.lock.client
-	if c.observer == nil {
+	if c.observers == nil {
 		return
 	}
 	c.mu.Lock()

@@ -22,6 +22,9 @@ type waiter struct {
 	until  clock.Instant
 	last   error // The outcome of the latest attempt.
 	waited bool
+	// deferred is since when the server has been putting the call off, and limit is how long it may.
+	deferred clock.Instant
+	limit    time.Duration
 }
 
 func (s *spec) newWaiter(ctx context.Context, until clock.Instant) waiter {
@@ -42,29 +45,55 @@ func (w *waiter) await(attempt func() error) error {
 			return nil
 		}
 
-		now, outage := c.now(), fault.Passing(err)
-		switch {
-		case outage && w.last != nil && now >= w.until && w.until.Sub(began) < c.timeout/4:
-			return w.last // This attempt had too little time to show an outage.
-		case now >= w.until:
+		until, err := w.plan(err, began)
+		if until == 0 {
 			return err
-		case outage && c.store.Reached():
-			w.RetryAt(now.Add(outagePause))
-		case !errors.Is(err, ErrBusy):
-			return err // Waiting cannot mend it.
 		}
 		w.last = err
-		if w.report(); !w.Sleep(w.ctx, c.closed, w.until) {
+		if w.report(); !w.Sleep(w.ctx, c.closed, until) {
 			return w.last
 		}
 	}
 }
 
+// plan decides what follows an attempt that has failed. It returns how long to wait
+// for another at most, or 0 and the error that ends the call.
+func (w *waiter) plan(err error, began clock.Instant) (until clock.Instant, _ error) {
+	c := w.spec.client
+	now, outage := c.now(), fault.Passing(err)
+	if !outage {
+		w.deferred = 0
+	} else if d := fault.Deferred(err); d != nil && w.puttingUpWith(d, now) {
+		w.RetryAt(d.RetryAt)
+		return clock.Never, err
+	}
+	switch {
+	case outage && w.last != nil && now >= w.until && w.until.Sub(began) < c.timeout/4 && w.deferred == 0:
+		return 0, w.last // This attempt had too little time to show an outage.
+	case now >= w.until:
+		return 0, err
+	case outage && c.store.Reached():
+		w.RetryAt(now.Add(outagePause))
+	case !errors.Is(err, ErrBusy):
+		return 0, err // Waiting cannot mend it.
+	}
+	return w.until, err
+}
+
+// puttingUpWith reports whether the call still waits for a server that cannot grant
+// yet, as in a new primary's grace. Even a call with no wait does, up to a limit.
+func (w *waiter) puttingUpWith(d *fault.Outage, now clock.Instant) bool {
+	if w.deferred == 0 || d.Limit > w.limit {
+		w.deferred, w.limit = now, d.Limit
+	}
+	return now.Sub(w.deferred) < w.limit
+}
+
 // deadline is when a request that is sent now must have been answered. The first
-// attempt gets the whole timeout, and later ones end with the wait.
+// attempt gets the whole timeout, as does one that was put off. Others end with the wait.
 func (w *waiter) deadline() clock.Instant {
 	deadline := w.spec.client.now().Add(w.spec.client.timeout)
-	if w.last != nil {
+	if w.last != nil && w.deferred == 0 {
 		return min(deadline, w.until)
 	}
 	return deadline

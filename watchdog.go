@@ -93,6 +93,15 @@ func (w *watchdog) remove(l *lease) {
 	}
 }
 
+// checkAll has every lease looked for now. One that has only just begun is given a
+// moment more, since most holds are over by then and their trust still lasts.
+func (w *watchdog) checkAll(now clock.Instant) {
+	for _, l := range slices.Clone(w.leases) {
+		l.checkAt = min(l.checkAt, max(now, min(l.root.since.Add(checkEvery/2), l.deadline().Add(-checkEvery))))
+		w.schedule(l, now)
+	}
+}
+
 // stop ends all watching. It returns the holds that were watched, and the Ops that
 // confirm those of them which still rest on a reservation.
 func (w *watchdog) stop() (holds []*Hold, ops []*store.Op) {
@@ -179,14 +188,14 @@ func (l *lease) renewal(now clock.Instant) (op *store.Op) {
 
 // check returns the Op that looks whether Redis still has the lease.
 func (l *lease) check(now clock.Instant) (op *store.Op) {
-	switch {
+	switch ttl := l.restatement(now); {
 	case l.bare:
-		op = l.depthOp(0)
+		op = l.depthOp(ttl)
 	case l.cut() < clock.Longest:
 		// The script repairs a cut. This TTL changes no lease, and has replicas acknowledge that.
-		op = l.op(wire.Renew, time.Millisecond)
+		op = l.op(wire.Renew, max(ttl, time.Millisecond))
 	default:
-		op = l.op(wire.Renew, 0)
+		op = l.op(wire.Renew, ttl)
 	}
 	op.Deadline = now.Add(checkEvery)
 	return op
@@ -194,7 +203,11 @@ func (l *lease) check(now clock.Instant) (op *store.Op) {
 
 // follow has the Op's reply taken in when it comes.
 func (w *watchdog) follow(l *lease, op *store.Op) *store.Op {
-	c, verb, ttl, renewal := w.client, op.Verb, op.TTL, op.Verb == wire.Renew && op.Patience > 0
+	c, verb, renewal := w.client, op.Verb, op.Verb == wire.Renew && op.Patience > 0
+	var ttl time.Duration // A check adds nothing to the lease.
+	if renewal || verb == wire.Confirm {
+		ttl = op.TTL
+	}
 	op.Then = func(op *store.Op) {
 		reply := op.Outcome()
 		if reply.Err != nil {
@@ -205,7 +218,7 @@ func (w *watchdog) follow(l *lease, op *store.Op) *store.Op {
 			l.bare = false
 			c.mu.Unlock()
 		}
-		if c.hear(l, ttl, &reply) == nil && renewal && c.observer != nil {
+		if c.hear(l, ttl, &reply) == nil && renewal && c.observers != nil {
 			c.reporter.post(false, func() { l.root.lock.emit(&l.root.ctx, EventRenewed, 0, nil) })
 		}
 	}

@@ -7,6 +7,27 @@
 
 local call, format, match = redis.call, string.format, string.match
 
+-- A node that is importing a slot refuses a command with several keys unless it
+-- has them all. The client has seen that the old node has none of them.
+local importing = mode:find('i', 1, true)
+if importing then
+  call = function(command, ...)
+    if command ~= 'exists' and command ~= 'del' then
+      return redis.call(command, ...)
+    end
+    local count = 0
+    for _, name in ipairs({ ... }) do
+      count = count + redis.call(command, name)
+    end
+    return count
+  end
+end
+
+-- A number as digits. Lua 5.4 refuses to format a fraction so.
+local function whole(number)
+  return format('%d', math.floor(number))
+end
+
 -- The operation in hand: the lock's hash, the stem of its other keys, the
 -- owner that asks, and its terms (see dispatch.lua).
 local key, base, owner, t
@@ -26,20 +47,33 @@ local function use(module)
   return exports
 end
 
--- The server's clock in microseconds, read once a call.
+-- Reads the server's clock in microseconds. Where TIME is denied, the expiry of a
+-- key less its TTL is the time to the millisecond. If that is denied too, the
+-- client's clock stands in, and guessed is set.
+local guessed
+local function readClock()
+  local time = redis.pcall('time')
+  if time[1] then
+    return time[1] * 1000000 + time[2]
+  end
+  local probe = base .. ':clock'
+  local expiry = redis.pcall('set', probe, '', 'px', '1000').ok and redis.pcall('pexpiretime', probe)
+  redis.pcall('del', probe)
+  guessed = type(expiry) ~= 'number'
+  return guessed and ARGV[HEADER] * 1000 or (expiry - 1000) * 1000
+end
+
+-- The same, read once a call.
 local clock
 local function now()
-  if not clock then
-    local time = call('time')
-    clock = time[1] * 1000000 + time[2]
-  end
+  clock = clock or readClock()
   return clock
 end
 
 -- While a slot migrates, a key that seems absent may be on the other node.
 -- Redis then refuses a command that names it with another.
 local function needHere(...)
-  call('exists', key, ...)
+  redis.call('exists', key, ...)
 end
 
 -- A score as a number. miniredis's tonumber cannot read an exponent.
@@ -52,7 +86,7 @@ end
 --   state token seq stamp since weight shape pid host \n label
 -- The state is w (waits, or has a reservation), h (holds) or k (kept by MinHold).
 local function newRecord(state, token)
-  t.rest = t.rest or format('%s %d %s %s %s\n', ARGV[2], now() / 1000, t.weight, t.shape, ARGV[4]) .. t.label
+  t.rest = t.rest or format('%s %s %s %s %s\n', ARGV[2], whole(now() / 1000), t.weight, t.shape, ARGV[4]) .. t.label
   return state .. ' ' .. token .. ' 0 ' .. t.rest
 end
 

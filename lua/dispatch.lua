@@ -1,10 +1,11 @@
 -- Runs what plain.lua has left of a batch. Each operation fails alone.
 --
 -- KEYS: one hash an operation.
--- ARGV: the mode (see internal/store/encode.go), the sender's clock, the prefix, "pid host";
---       then an owner and its terms an operation.
+-- ARGV: the mode (see internal/wire/call.go), the sender's clock, the prefix,
+--       "pid host", what primary.lua needs, and the sender's time of day in ms;
+--       then an owner and its terms for each operation.
 -- The reply has one entry an operation: a code, an array that starts with
--- one, or an error's text. The report on replication comes last.
+-- one, or an error's text. The report of primary.lua, if any, comes last.
 
 -- "verb ms weight shape flags", then for the terms that need them
 -- " seq depth other #base #channel " and the base, the channel and the label.
@@ -13,7 +14,7 @@ local function parse(text)
   local terms = {
     ms = ms, ttl = tonumber(ms), weight = weight, shape = shape, label = '',
     first = flags:find('1'), queue = flags:find('q'), fenced = flags:find('f'),
-    tombstone = flags:find('t'), announce = flags:find('a'),
+    tombstone = flags:find('t'), announce = flags:find('a'), exact = flags:find('e'),
   }
   if more <= #text then
     local baseSize, channelSize, at
@@ -26,7 +27,7 @@ local function parse(text)
     end
   end
   terms.layout = layoutOf(terms)
-  terms.run = verbs[verb] or use(manage)[verb] or use(latch)[verb]
+  terms.run = verbs[verb] or use(manage)[verb] or use(latch)[verb] or use(record)[verb]
   return terms
 end
 
@@ -36,13 +37,13 @@ end
 
 local parsed = {}
 local function run(i)
-  local text = ARGV[4 + 2 * i]
+  local text = ARGV[HEADER + 2 * i]
   t = parsed[text]
   if not t then
     t = parse(text)
     parsed[text] = t
   end
-  key, owner = KEYS[i], ARGV[3 + 2 * i]
+  key, owner = KEYS[i], ARGV[HEADER - 1 + 2 * i]
   base = t.base or key
   queueKey, sharesKey = base .. ':queue', base .. ':shares'
   local ok, reply = pcall(t.run)
@@ -58,8 +59,5 @@ for i = 1, #replies do
   replies[i] = reply
 end
 
-if ARGV[1] == '1' or ARGV[1] == '3' then
-  local ok, report = pcall(use(replicas).report, ARGV[1] == '3')
-  replies[#replies + 1] = ok and report or 'denied ' .. failure(report)
-end
+replies[#replies + 1] = report
 return replies

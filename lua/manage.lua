@@ -113,7 +113,7 @@ local function manage()
     local reply = { OK, math.floor(now() / 1000), mode or '' }
     local function add(id, depth, left, arrived)
       local record = call('get', base .. ':' .. (id:gsub(':write$', ''))) or ''
-      for _, value in ipairs({ id, depth, format('%d', left), format('%d', arrived), record }) do
+      for _, value in ipairs({ id, depth, format('%d', left), whole(arrived), record }) do
         reply[#reply + 1] = value
       end
     end

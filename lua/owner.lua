@@ -8,7 +8,7 @@ local function fence()
   local counter = base .. ':token'
   local token = math.max((tonumber(call('get', counter)) or 0) + 1, now())
   local text, lead = format('%d', token), token - now()
-  call('set', counter, text, 'px', lead < 1000 and '60000' or format('%d', 60000 + lead / 1000))
+  call('set', counter, text, 'px', lead < 1000 and '60000' or whole(60000 + lead / 1000))
   return text, token
 end
 
@@ -51,7 +51,7 @@ end
 --            {BUSY, ms to the next expiry, rank, a mutex's holder}
 --            GONE if the owner's place has lapsed, or 'SHAPE <shape in use>'
 function verbs.take()
-  if t.first and call('exists', key, queueKey, sharesKey, base .. ':' .. owner) == 0 then
+  if t.first and not closed and call('exists', key, queueKey, sharesKey, base .. ':' .. owner) == 0 then
     return grant(true)
   end
   return use(queue).take()
@@ -66,7 +66,7 @@ end
 -- renew: raises the owner's time left to ms. With 0 it only checks.
 --   Terms    ms, weight, shape
 --   Keys     the hash, the owner's record, :shares
---   Replies  OK, or GONE
+--   Replies  OK, or {OK, ms left} if that was more than ms; or GONE
 function verbs.renew()
   local left = t.layout.left(owner, t)
   if not left then
@@ -75,7 +75,7 @@ function verbs.renew()
   if t.ttl > 0 or (t.layout.repairs and left > 0) then
     raise(left)
   end
-  return OK
+  return left > t.ttl and { OK, left } or OK
 end
 
 local function retire(id)

@@ -11,18 +11,21 @@ local replies = {}
 do
   local try, keys, args = redis.pcall, KEYS, ARGV
   local terms, ms, label, text, time, others, unfinished
-  for i = 1, (#args - 4) / 2 do
-    local key, owner, reply = keys[i], args[3 + 2 * i], false
-    local these = args[4 + 2 * i]
+  local open, crowded, skip = not closed, mode:find('c', 1, true), mode:find('i', 1, true)
+  for i = 1, (#args - HEADER) / 2 do
+    local key, owner, reply = keys[i], args[HEADER - 1 + 2 * i], false
+    local these = args[HEADER + 2 * i]
     local bare = these == 'release 0 1 mutex:1 -b'
-    if bare or these == 'release 0 1 mutex:1 -' then
+    if skip then
+      unfinished = true
+    elseif bare or these == 'release 0 1 mutex:1 -' then
       if try('exists', key .. ':queue') == 0 and try('hdel', key, owner) == 1 then
         if not bare then
           try('del', key .. ':' .. owner)
         end
         reply = OK
       end
-    elseif not (others and others[these]) then
+    elseif open and not (others and others[these]) then
       if terms ~= these then
         terms, text = these, nil
         ms, label = string.match(terms, '^take (%d+) 1 mutex:1 %-1q?(.*)$')
@@ -34,12 +37,12 @@ do
       end
       local record = label and key .. ':' .. owner
       if record and try('exists', key, key .. ':queue', record) == 0 then
-        bare = args[1] == '2'
+        bare = crowded
         if not (bare or text) then
-          time = time or redis.call('time')
-          text = 'h 0 0 0 ' .. time[1] .. string.sub('00000' .. time[2], -6, -4) .. ' 1 mutex:1 ' .. args[4] .. '\n' .. label
+          time = time or try('time')
+          text = time[1] and 'h 0 0 0 ' .. time[1] .. string.sub('00000' .. time[2], -6, -4) .. ' 1 mutex:1 ' .. args[4] .. '\n' .. label
         end
-        if bare or try('set', record, text, 'px', ms).ok then
+        if bare or text and try('set', record, text, 'px', ms).ok then
           reply = try('hset', key, owner, '1')
           reply = reply == 1 and try('pexpire', key, ms) or reply
           reply = reply ~= 1 and reply.err or bare and BARE or OK
@@ -48,7 +51,8 @@ do
     end
     replies[i], unfinished = reply, unfinished or not reply
   end
-  if not unfinished and (args[1] == '0' or args[1] == '2') then
+  if not unfinished then
+    replies[#replies + 1] = report
     return replies
   end
 end

@@ -38,12 +38,17 @@ function queue()
     return holders, mode
   end
 
+  -- The hash's TTL, or -2 if there is none. Kvrocks keeps the TTL of an emptied hash.
+  local function timeLeft()
+    return call('exists', key) == 1 and call('pttl', key) or -2
+  end
+
   -- Who has the lock: the shape (nil if free), the weight in use, and the time
   -- to the next expiry.
   local function survey()
     local shape, used, due = use(t.redisson and redisson or shares).survey()
     if not shape then
-      due = call('pttl', key)
+      due = timeLeft()
       if due ~= -2 then
         shape, used = MUTEX, 1
       end
@@ -52,14 +57,25 @@ function queue()
   end
 
   local function fits(lock, claim)
-    return not lock.shape or
-      (lock.shape == claim.shape and lock.used + claim.weight <= tonumber(match(claim.shape, '%d+$')))
+    return not closed and (not lock.shape or
+      (lock.shape == claim.shape and lock.used + claim.weight <= tonumber(match(claim.shape, '%d+$'))))
   end
 
   local function tell(id, message)
     if id ~= owner then
       redis.pcall('publish', ARGV[3] .. 'inbox:' .. match(id, '^[^:]+'), id .. ' ' .. message)
     end
+  end
+
+  -- Names this server, so that a waiter can tell a reservation that a former or a
+  -- new primary has made from one that it may rely on.
+  local signed
+  local function signature()
+    if not signed then
+      local info = not mode:find('n', 1, true) and (report and report[2] or redis.pcall('info', 'replication'))
+      signed = type(info) == 'string' and match(info, 'master_replid:(%x+)') or ''
+    end
+    return signed == '' and '' or ' ' .. signed
   end
 
   -- A reservation lapses with the waiter's place. The offer carries the stamp
@@ -71,7 +87,7 @@ function queue()
       q.write(id, record, left)
     end
     layoutOf(claim).seat(id, claim, format('%d', left))
-    tell(id, 'offer ' .. record.stamp .. ' ' .. record.token)
+    tell(id, 'offer ' .. record.stamp .. ' ' .. record.token .. (record.stamp:find('^0%d') and signature() or ''))
   end
 
   -- Drops lapsed holders and heads, and reserves the lock for each head that
@@ -154,7 +170,7 @@ function queue()
     end
     local ms = t.ttl < PLACE and t.ttl or math.max(left, t.ttl)
     t.layout.expire(owner, t, format('%d', ms))
-    record.state, record.since = 'h', format('%d', now() / 1000)
+    record.state, record.since = 'h', whole(now() / 1000)
     q.write(owner, record, ms)
     if ms < SOON then
       q.settle(true)
@@ -176,7 +192,7 @@ function queue()
       return GONE
     end
     if t.shape == MUTEX and (rank == 0 or settled[key]) then
-      local due = call('pttl', key)
+      local due = timeLeft()
       if due >= 0 then
         return { BUSY, due, rank }
       end

@@ -56,10 +56,10 @@ function redisson()
   end
 
   local function fit(ms)
-    local time = call('time')
-    local at = format('%d', time[1] * 1000 + math.ceil(time[2] / 1000) + ms)
-    call('pexpireat', key, at)
-    call('pexpireat', roll(), at)
+    local at = whole(math.ceil(readClock() / 1000) + ms)
+    for _, name in ipairs({ key, roll() }) do
+      call(guessed and 'pexpire' or 'pexpireat', name, guessed and whole(ms) or at)
+    end
   end
 
   local function isOurs(id)

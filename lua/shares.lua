@@ -10,7 +10,7 @@ function shares()
   end
 
   local function index(id, claim, ms, ...)
-    expiries[ms] = expiries[ms] or format('%d', now() / 1000 + ms)
+    expiries[ms] = expiries[ms] or whole(now() / 1000 + ms)
     call('zadd', sharesKey, expiries[ms], member(id, claim), ...)
   end
 
@@ -47,8 +47,8 @@ function shares()
     -- A long lease that has left must not keep the keys after the others die.
     local last = held and call('zrange', sharesKey, '-1', '-1', 'withscores')[2]
     local needed = last and math.max(score(last) - now() / 1000, 0) + 1000
-    if needed and needed < ttl then
-      cover(format('%d', needed), true)
+    if needed and needed < ttl and not guessed then
+      cover(whole(needed), true)
     end
     return held
   end
@@ -81,6 +81,9 @@ function shares()
       end
       local id, weight, shape = match(first[3], '^(%S+) (%d+) (%S+)$')
       local left = call('pttl', base .. ':' .. id)
+      if left == -2 and importing then -- The record may not have arrived yet.
+        left = math.floor(score(first[4]) - now() / 1000) + 1000
+      end
       if left > 0 and call('hexists', key, id) == 1 then
         return shape, -score(first[2]), left
       end

@@ -63,7 +63,7 @@ func TestMain(m *testing.M) {
 
 var libraryPackages = []string{
 	".", "/internal/clock.", "/internal/inbox.", "/internal/primary.", "/internal/quorum.", "/internal/redisson.",
-	"/internal/sender.", "/internal/store.", "/internal/wake.",
+	"/internal/sender.", "/internal/store.", "/internal/wake.", "/internal/witness.", "/internal/goredis.",
 }
 
 // libraryGoroutines returns the stacks of the goroutines that run, or were started

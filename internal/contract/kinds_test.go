@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -414,10 +415,13 @@ func (l subject) vanish() {
 	}
 }
 
-// storedKeys returns every key that the env's Clients have in Redis.
+// storedKeys returns every key that the env's Clients have in Redis, but for the
+// record that a primary with replicas keeps of itself.
 func (e *env) storedKeys() []string {
 	e.t.Helper()
-	return e.matching((*redis.Client).Keys)
+	return slices.DeleteFunc(e.matching((*redis.Client).Keys), func(key string) bool {
+		return strings.HasPrefix(key, e.prefix+"leasehold-primary:")
+	})
 }
 
 // matching returns what each primary lists for the env's prefix.

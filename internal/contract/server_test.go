@@ -141,20 +141,20 @@ func TestEveryKeyStartsWithThePrefixAndExpires(t *testing.T) {
 	})
 }
 
-func TestAGrantThatNoReplicaHasIsUndone(t *testing.T) {
+func TestWithReplicasUndoesAGrantThatNoReplicaHas(t *testing.T) {
 	t.Parallel()
 	pair := testredis.NewPair(t)
 	relay, err := pair.Relay()
 	require.NoError(t, err)
 	e := newEnv(t, topology{start: func(*testing.T) []string { return []string{pair.Primary.Addr()} }})
-	c := e.client()
+	c := e.client(leasehold.WithReplicas(1))
 	scene{e, asMutex}.lock(c).isFree()
 
 	relay.Silence(faultlink.Both)
 	for _, k := range allKinds {
 		_ = scene{e, k}.named(c, string(k)).fails(t.Context(), 0, longLease, leasehold.ErrUnavailable)
 	}
-	eventually(t, "no lock is left", func() bool { return len(e.rdb.Keys(t.Context(), "*}").Val()) == 0 })
+	eventually(t, "no lock is left", func() bool { return len(e.rdb.Keys(t.Context(), e.prefix+"{*}").Val()) == 0 })
 	scene{e, asMutex}.lock(e.client(leasehold.WithReplicas(0))).isFree()
 
 	require.NoError(t, pair.Promote())

@@ -8,8 +8,11 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/leasehold/leasehold/internal/clock"
 )
 
 // The sentinels.
@@ -25,6 +28,10 @@ type Outage struct {
 	Cause error
 	// Lasting is set if waiting cannot mend it.
 	Lasting bool
+	// RetryAt is set if the server cannot grant yet, but soon should. The call then
+	// asks again at that time even if its wait is over, for up to Limit in all.
+	RetryAt clock.Instant
+	Limit   time.Duration
 }
 
 func (o *Outage) Error() string   { return ErrUnavailable.Error() + ": " + o.Cause.Error() }
@@ -34,7 +41,8 @@ func (o *Outage) Unwrap() []error { return []error{ErrUnavailable, o.Cause} }
 // servers word them.
 var lastingSigns = []string{
 	"NOAUTH", "WRONGPASS", "NOPERM", "ERR AUTH", "invalid password", "DENIED", "DB index",
-	"ACL failure", "user executing the script", "unknown command",
+	"ACL failure", "user executing the script", "unknown command", "Error compiling script", "user_script",
+	"not supported", "unsupported", "not allowed", "disabled",
 }
 
 // Unavailable returns the Outage that an error of Redis or go-redis stands for.
@@ -51,6 +59,15 @@ func Passing(err error) bool {
 	}
 	var o *Outage
 	return errors.As(err, &o) && !o.Lasting
+}
+
+// Deferred returns the Outage in err if it has a RetryAt, and otherwise nil.
+func Deferred(err error) *Outage {
+	var o *Outage
+	if errors.As(err, &o) && o.RetryAt != 0 {
+		return o
+	}
+	return nil
 }
 
 // Invalid returns ErrInvalid with a message that says what to change.

@@ -73,7 +73,7 @@ func (b *ballot) decide(lastCall bool) {
 	}
 	res := tally(b.op.Verb.Vote, b.votes)
 	if res.twice {
-		b.quorum.warnTwice()
+		b.quorum.session.Warn("the quorum survives fewer failures than its size suggests", ErrSameServer)
 	}
 	final := res.standing == settled || res.standing != open && lastCall
 	switch {

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"iter"
 	"slices"
-	"sync"
 
 	"github.com/leasehold/leasehold/internal/fault"
 	"github.com/leasehold/leasehold/internal/store"
@@ -15,16 +14,13 @@ import (
 
 // A Quorum is safe for concurrent use.
 type Quorum struct {
-	session   *store.Session
-	servers   []*store.Server
-	warnTwice func()
+	session *store.Session
+	servers []*store.Server
 }
 
 // New returns the Quorum of three or more servers.
 func New(session *store.Session, servers []*store.Server) *Quorum {
-	return &Quorum{session: session, servers: servers, warnTwice: sync.OnceFunc(func() {
-		session.Warn("the quorum survives fewer failures than its size suggests", ErrSameServer)
-	})}
+	return &Quorum{session: session, servers: servers}
 }
 
 func (q *Quorum) majority() int { return len(q.servers)/2 + 1 }
@@ -85,6 +81,9 @@ func (q *Quorum) Reached() bool { return q.count((*store.Server).Reached) >= q.m
 
 // Idle implements store.Store.
 func (q *Quorum) Idle() bool { return q.count((*store.Server).Idle) == len(q.servers) }
+
+// Settled implements store.Store.
+func (q *Quorum) Settled() bool { return q.count((*store.Server).Settled) == len(q.servers) }
 
 // Close implements store.Store.
 func (q *Quorum) Close() {

@@ -124,7 +124,7 @@ func (c *call) repeat(op *store.Op, splits int) *store.Op {
 		c.Send(store.Append(nil, release))
 	}
 	again := c.session.NewOp(op.Terms, op.Key, id)
-	again.Owner, again.Until, again.Backoff = op.Owner, op.Until, splits
+	again.Owner, again.Awaited, again.Until, again.Backoff = op.Owner, op.Awaited, op.Until, splits
 	return again
 }
 

@@ -45,7 +45,7 @@ func tally(rule wire.Vote, votes []*store.Reply) result {
 type counts struct {
 	yes, no []*store.Reply
 	failed  int
-	failure error // The one to report: a lasting one if there is any.
+	failure error // The one to report.
 	twice   bool
 }
 
@@ -62,7 +62,7 @@ func count(votes []*store.Reply) (c counts) {
 		switch {
 		case err != nil:
 			c.twice = c.twice || errors.Is(err, ErrSameServer)
-			if c.failed++; c.failure == nil || !fault.Passing(err) {
+			if c.failed++; c.failure == nil || weight(err) > weight(c.failure) {
 				c.failure = err
 			}
 		case vote.Code == wire.OK:
@@ -72,6 +72,18 @@ func count(votes []*store.Reply) (c counts) {
 		}
 	}
 	return c
+}
+
+// weight ranks failures: one that waiting cannot mend comes first, and then one that
+// says when to ask again.
+func weight(err error) int {
+	switch {
+	case !fault.Passing(err):
+		return 2
+	case fault.Deferred(err) != nil:
+		return 1
+	}
+	return 0
 }
 
 func (c counts) decide(rule wire.Vote, servers int) result {

@@ -22,10 +22,10 @@ func NewStore(inner store.Store, c clock.Clock, listens func(channel string) boo
 }
 
 // translate puts Ops in Redisson's terms. Java knows no queue, so waiters are woken
-// by an announcement, and race.
+// by an announcement, and race. It knows no grace either, so the replicas are waited for.
 func translate(ops []*store.Op) {
 	for _, op := range ops {
-		op.Base, op.Channel = base(op.Key), channel(op.Key, op.Kind)
+		op.Base, op.Channel, op.Awaited = base(op.Key), channel(op.Key, op.Kind), true
 		op.Flags = op.Flags&^wire.Queue | wire.Announce
 	}
 }

@@ -4,9 +4,13 @@ import (
 	"context"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 )
+
+// retireAfter is how long a lane must have been idle before it can be freed.
+const retireAfter = 5 * time.Second
 
 // Cluster is the part of redis.ClusterClient that reaches single nodes. A WAIT
 // pipelined on the ClusterClient itself would go to an unrelated one.
@@ -17,37 +21,38 @@ type Cluster interface {
 }
 
 // A router gives each node a lane, so that a slow one holds up no other.
-type router[O Op] struct {
-	sender *Sender[O]
+type router struct {
+	sender *Sender
 	rdb    Cluster
 	// Once go-redis has a slot map, it refreshes it in the background and
 	// MasterForKey never blocks.
 	mapped atomic.Bool
-	lanes  sync.Map // *redis.Client to *lane[O]
+	lanes  sync.Map // It maps a *redis.Client to its *lane.
 
-	mu      sync.Mutex // guards the rest
-	pending []O        // waiting for the first map
-	targets map[string]*lane[O]
-	closed  bool
+	mu        sync.Mutex       // It guards the rest, and additions to lanes.
+	pending   []Op             // They wait for the first map.
+	importers map[string]*lane // They are kept by address; see migration.go.
+	sweeper   *time.Timer
+	closed    bool
 }
 
-func newRouter[O Op](s *Sender[O], rdb Cluster) *router[O] {
-	return &router[O]{sender: s, rdb: rdb, targets: map[string]*lane[O]{}}
+func newRouter(s *Sender, rdb Cluster) *router {
+	return &router{sender: s, rdb: rdb, importers: map[string]*lane{}}
 }
 
-func (r *router[O]) submit(ops []O) {
+func (r *router) submit(ops []Op) {
 	if !r.mapped.Load() {
 		r.mu.Lock()
 		defer r.mu.Unlock()
 		if r.pending == nil {
-			r.sender.spawn(r.loadMap)
+			r.sender.Go(r.loadMap)
 		}
 		r.pending = append(r.pending, ops...)
 		return
 	}
-	var groups map[*lane[O]][]O
+	var groups map[*lane][]Op
 	for i, op := range ops {
-		node, err := r.rdb.MasterForKey(context.Background(), op.Traits().Key)
+		node, err := r.rdb.MasterForKey(context.Background(), op.Outgoing().Key)
 		switch {
 		case err != nil:
 			op.Done(&Answer{Err: err})
@@ -55,7 +60,7 @@ func (r *router[O]) submit(ops []O) {
 			r.lane(node).submit(ops[i:])
 		default:
 			if groups == nil {
-				groups = map[*lane[O]][]O{}
+				groups = map[*lane][]Op{}
 			}
 			l := r.lane(node)
 			groups[l] = append(groups[l], op)
@@ -66,8 +71,8 @@ func (r *router[O]) submit(ops []O) {
 	}
 }
 
-func (r *router[O]) loadMap() {
-	ctx, cancel := context.WithTimeout(context.Background(), r.sender.cfg.Timeout)
+func (r *router) loadMap() {
+	ctx, cancel := context.WithTimeout(r.sender.cfg.Context, r.sender.cfg.Timeout)
 	defer cancel()
 	_, err := r.rdb.MasterForKey(ctx, "")
 	if err == nil {
@@ -81,56 +86,67 @@ func (r *router[O]) loadMap() {
 	r.mu.Unlock()
 	if err == nil {
 		r.submit(ops)
-		return
-	}
-	for _, op := range ops {
-		op.Done(&Answer{Err: err})
+	} else {
+		finish(ops, withoutArguments(err), false)
 	}
 }
 
-func (r *router[O]) lane(node *redis.Client) *lane[O] {
-	l, ok := r.lanes.Load(node)
-	if !ok {
-		fresh := newLane(r.sender, node)
-		fresh.split.Store(true)
-		l, _ = r.lanes.LoadOrStore(node, fresh)
+func (r *router) lane(node *redis.Client) *lane {
+	if l, ok := r.lanes.Load(node); ok {
+		return l.(*lane)
 	}
-	return l.(*lane[O])
-}
-
-// ask sends operations on to the node that is importing their slot. go-redis
-// offers no client for a node that has no slots yet, so the router opens its
-// own, with the settings of the node that redirected.
-func (r *router[O]) ask(from *lane[O], addr string, ops []O) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	source, ok := from.rdb.(*redis.Client)
-	if !ok || from.asking || r.closed {
-		return false
+	found, _ := r.lanes.LoadOrStore(node, newLane(r.sender, node, onNode))
+	l := found.(*lane)
+	if r.closed {
+		l.close()
+	} else if r.sweeper == nil {
+		r.sweeper = time.AfterFunc(retireAfter, r.sweep)
 	}
-	target := r.targets[addr]
-	if target == nil {
-		o := source.Options()
-		target = newLane(r.sender, redis.NewClient(&redis.Options{
-			Addr: addr, Dialer: o.Dialer, OnConnect: o.OnConnect, TLSConfig: o.TLSConfig,
-			Protocol: o.Protocol, ClientName: o.ClientName, Username: o.Username, Password: o.Password,
-			CredentialsProvider: o.CredentialsProvider, CredentialsProviderContext: o.CredentialsProviderContext,
-			StreamingCredentialsProvider: o.StreamingCredentialsProvider,
-		}))
-		target.asking = true
-		target.split.Store(true)
-		r.targets[addr] = target
-	}
-	target.submit(ops)
-	return true
+	return l
 }
 
-func (r *router[O]) close() {
+// sweep frees the idle lanes of nodes that no longer serve the key which they were
+// last asked about. If such a node is asked again, it gets a new lane.
+func (r *router) sweep() {
 	r.mu.Lock()
-	targets := r.targets
-	r.targets, r.closed = nil, true
-	r.mu.Unlock()
-	for _, target := range targets {
-		_ = target.rdb.Close() // nothing depends on it any more
+	defer r.mu.Unlock()
+	if r.closed {
+		return
+	}
+	for node, found := range r.lanes.Range {
+		l := found.(*lane)
+		if key, idle := l.idle(); idle && r.sender.Node(key) != node {
+			r.lanes.Delete(node)
+			l.close()
+		}
+	}
+	for addr, l := range r.importers {
+		if _, idle := l.idle(); idle {
+			r.dismiss(addr)
+		}
+	}
+	r.sweeper.Reset(retireAfter)
+}
+
+// idle reports whether the lane has had nothing to do for a while, and the key that it last sent.
+func (l *lane) idle() (lastKey string, idle bool) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.lastKey, l.slots == 0 && l.sender.cfg.Clock.Now().Sub(l.lastStart) >= retireAfter
+}
+
+func (r *router) close() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.closed = true; r.sweeper != nil {
+		r.sweeper.Stop()
+	}
+	for _, l := range r.lanes.Range {
+		l.(*lane).close()
+	}
+	for addr := range r.importers {
+		r.dismiss(addr)
 	}
 }

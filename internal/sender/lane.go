@@ -10,6 +10,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/goredis"
 )
 
 const (
@@ -21,98 +22,107 @@ const (
 	maxBatch   = 1024
 )
 
-// A lane batches the operations for one server.
-type lane[O Op] struct {
-	sender   *Sender[O]
-	rdb      redis.UniversalClient
-	asking   bool // each call follows an ASK redirection
-	replicas replication
-	split    atomic.Bool // one script call an operation
-	loaded   atomic.Bool // the server is thought to have the script
-	wake     chan struct{}
+// A lane batches the operations for one address.
+type lane struct {
+	sender *Sender
+	rdb    redis.UniversalClient
+	client *redis.Client // It is rdb, or what that wraps. It is nil if that cannot be told.
+	// importing is set if each call follows an ASK redirection.
+	importing bool
+	guard     guard
+	acks      acks
 
-	mu             sync.Mutex // guards the rest
-	urgent, normal backlog[O]
-	slots          int // workers that are sending or about to
-	ready          int // those of them that are about to take a batch
-	parked         int // idle workers, waiting on wake
-	lastStart      time.Time
+	scope   atomic.Int32
+	proveAt atomic.Int64
+	loaded  atomic.Bool  // The server is thought to have the script.
+	sweptAt atomic.Int64 // When dead connections were last looked for.
+	wake    chan struct{}
+	closed  chan struct{}
+	close   func()
+
+	mu        sync.Mutex // It guards the rest.
+	backlog   backlog
+	slots     int // How many workers are sending, or about to.
+	ready     int // How many of those are about to take a batch.
+	parked    int // How many are idle, and wait on wake.
+	lastStart clock.Instant
+	lastKey   string
 }
 
-func newLane[O Op](s *Sender[O], rdb redis.UniversalClient) *lane[O] {
-	l := &lane[O]{sender: s, rdb: rdb, wake: make(chan struct{}, maxInFlight)}
+func newLane(s *Sender, rdb redis.UniversalClient, scope scope) *lane {
+	l := &lane{sender: s, rdb: rdb, wake: make(chan struct{}, maxInFlight), closed: make(chan struct{})}
+	l.close = sync.OnceFunc(func() { close(l.closed) })
+	l.client, _ = goredis.As[*redis.Client](rdb)
+	l.guard.lane = l
+	l.scope.Store(int32(scope))
+	s.cfg.Tracker.Prove(&l.guard.site, scope == onNode)
 	// A WAIT that outlasts go-redis's read timeout would fail the whole pipeline.
-	l.replicas.timeout = min(s.cfg.Timeout/2, time.Second)
-	if c, ok := rdb.(interface{ Options() *redis.Options }); ok && c.Options().ReadTimeout > 0 {
-		l.replicas.timeout = min(l.replicas.timeout, c.Options().ReadTimeout/2)
+	l.acks = acks{cfg: &s.cfg, timeout: min(s.cfg.Timeout/2, time.Second)}
+	if l.client != nil && l.client.Options().ReadTimeout > 0 {
+		l.acks.timeout = min(l.acks.timeout, l.client.Options().ReadTimeout/2)
 	}
-	l.replicas.fixed, l.replicas.histories = s.cfg.Replicas, map[string]*history{}
 	return l
 }
 
-func (l *lane[O]) submit(ops []O) {
+func (l *lane) submit(ops []Op) {
 	var patience time.Duration
-	l.mu.Lock()
-	for i, op := range ops {
-		if p := op.Traits().Patience; p > 0 {
-			patience = p
-			l.urgent.push(op, false)
-		} else {
-			l.normal.push(op, i > 0)
-		}
+	for _, op := range ops {
+		patience = max(patience, op.Outgoing().Patience)
 	}
-	if l.ready == 0 && (l.slots < maxInFlight || patience > 0 && time.Since(l.lastStart) >= patience) {
+	l.mu.Lock()
+	l.backlog.push(ops)
+	if l.ready == 0 && (l.slots < maxInFlight || patience > 0 && l.sender.cfg.Clock.Now().Sub(l.lastStart) >= patience) {
 		l.summon()
 	}
 	l.mu.Unlock()
 }
 
 // summon gives a slot to a worker. l.mu is held.
-func (l *lane[O]) summon() {
+func (l *lane) summon() {
 	l.slots++
 	l.ready++
 	if l.parked > 0 {
 		l.parked--
 		l.wake <- struct{}{}
 	} else {
-		l.sender.spawn(l.work)
+		l.sender.Go((&worker{lane: l}).work)
 	}
 }
 
-// next returns the next batch, after idling if there is none. It returns false
-// when the worker is to end.
-func (l *lane[O]) next(batch []O) ([]O, bool) {
+// next returns the next operations and the time, after idling if there are none. It
+// returns none when the worker is to end.
+func (l *lane) next(ops []Op) ([]Op, clock.Instant) {
 	for {
 		l.mu.Lock()
 		l.ready--
-		size := min(max(usualBatch, (l.urgent.len()+l.normal.len())/maxInFlight), maxBatch)
-		batch = l.normal.take(l.urgent.take(batch, size), size)
-		if len(batch) > 0 {
-			l.lastStart = time.Now()
-			if l.ready == 0 && l.slots < maxInFlight && l.urgent.len()+l.normal.len() > 0 {
+		size := min(max(usualBatch, l.backlog.len()/maxInFlight), maxBatch)
+		if ops = l.backlog.take(ops, size); len(ops) > 0 {
+			now := l.sender.cfg.Clock.Now()
+			l.lastStart, l.lastKey = now, ops[0].Outgoing().Key
+			if l.ready == 0 && l.slots < maxInFlight && l.backlog.len() > 0 {
 				l.summon()
 			}
 			l.mu.Unlock()
-			return batch, true
+			return ops, now
 		}
 		l.slots--
 		if l.parked+len(l.wake) >= maxInFlight {
 			l.mu.Unlock()
-			return nil, false
+			return nil, 0
 		}
 		l.parked++
 		l.mu.Unlock()
 		if !l.park() {
-			return nil, false
+			return nil, 0
 		}
 	}
 }
 
-func (l *lane[O]) park() (summoned bool) {
+func (l *lane) park() (summoned bool) {
 	select {
 	case <-l.wake:
 		return true
-	case <-l.sender.closed:
+	case <-l.closed:
 	}
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -125,103 +135,95 @@ func (l *lane[O]) park() (summoned bool) {
 	}
 }
 
-// work sends batches until the Sender is closed, or until one goes unanswered.
-// go-redis cannot interrupt a read, so a timer then fails the batch and passes
-// the slot on, and this goroutine ends when the read does.
-func (l *lane[O]) work() {
-	ctx, cancel := context.WithCancel(context.Background())
-	defer cancel()
-	w := watch[O]{timeout: l.sender.cfg.Timeout, overdue: func(ops []O) {
-		cancel()
-		l.mu.Lock()
-		l.slots--
-		l.summon()
-		l.mu.Unlock()
-		l.suspect()
-		for _, op := range ops {
-			op.Done(&Answer{Err: ErrTimeout, InDoubt: true})
-		}
-	}}
-	defer w.stop()
+// A worker sends one batch after another.
+type worker struct {
+	lane *lane
+	// terms are those that it has lately sent, in a ring.
+	terms [8]knownTerms
+	next  int
+}
 
-	var batch []O
-	for ok := true; ok; {
-		if batch, ok = l.next(batch[:0]); !ok {
+// work ends when the lane is closed, or when a batch goes unanswered. go-redis
+// cannot interrupt a read, so a timer then fails the batch and passes the slot on,
+// and this goroutine ends when the read does.
+func (w *worker) work() {
+	l := w.lane
+	ctx, cancel := context.WithCancel(l.sender.cfg.Context)
+	defer cancel()
+	timer := watch{timeout: l.sender.cfg.Timeout, overdue: func(ops []Op) {
+		cancel()
+		l.overdue(ops)
+	}}
+	defer timer.stop()
+
+	for ops := []Op(nil); ; clear(ops) {
+		var now clock.Instant
+		if ops, now = l.next(ops[:0]); ops == nil {
 			return
 		}
-		var x *exchange[O]
-		if batch = wanted(batch, l.sender.cfg.Clock.Now()); len(batch) > 0 {
-			x = l.prepare(ctx, batch)
-			w.begin(batch)
-			_, _ = x.pipe.Exec(ctx) // each command carries its own error
-			if !w.end() {
+		var b *batch
+		if ops = wanted(ops, now); len(ops) > 0 {
+			b = w.prepare(ctx, ops, now)
+			timer.begin(ops)
+			_, _ = b.pipe.Exec(ctx) // Each command carries its own error.
+			if !timer.end() {
 				return
 			}
 		}
 		l.mu.Lock()
 		l.ready++
 		l.mu.Unlock()
-		if x != nil {
-			x.deliver()
+		if b != nil {
+			b.deliver()
 		}
-		if len(batch) > 1 {
+		if len(ops) > 1 {
 			// The callers just answered are about to submit again: let them.
 			runtime.Gosched()
 		}
-		clear(batch)
 	}
 }
 
 // wanted fails the operations that nobody waits for any more, and returns the rest.
-func wanted[O Op](batch []O, now clock.Instant) []O {
-	kept := batch[:0]
-	for _, op := range batch {
+func wanted(ops []Op, now clock.Instant) []Op {
+	kept := ops[:0]
+	for _, op := range ops {
 		if op.Wanted(now) {
 			kept = append(kept, op)
 		} else {
 			op.Done(&Answer{Err: ErrTimeout})
 		}
 	}
-	clear(batch[len(kept):])
+	clear(ops[len(kept):])
 	return kept
 }
 
+// overdue gives up a batch that has gone unanswered.
+func (l *lane) overdue(ops []Op) {
+	cfg := &l.sender.cfg
+	// If that connection has been forgotten on the way, so have the idle ones.
+	now, swept := cfg.Clock.Now(), l.sweptAt.Load()
+	if l.client != nil && now.Sub(clock.Instant(swept)) >= cfg.Timeout && l.sweptAt.CompareAndSwap(swept, int64(now)) {
+		l.sender.Go(func() { goredis.DropDead(cfg.Context, l.client) })
+	}
+	l.mu.Lock()
+	l.slots--
+	l.summon()
+	l.mu.Unlock()
+	l.suspect()
+	finish(ops, ErrTimeout, true)
+}
+
+// answered notes that the script has run.
+func (l *lane) answered() {
+	if !l.loaded.Load() {
+		l.loaded.Store(true)
+		l.sender.reached.Store(true)
+	}
+}
+
 // suspect is called when the server may no longer be the one to ask.
-func (l *lane[O]) suspect() {
+func (l *lane) suspect() {
 	if r := l.sender.cluster; r != nil {
 		r.rdb.ReloadState(context.Background())
 	}
-}
-
-// A backlog is a queue of operations that keeps those submitted together in
-// one batch.
-type backlog[O Op] struct {
-	entries []entry[O]
-	head    int
-}
-
-type entry[O Op] struct {
-	op     O
-	joined bool // to the entry before it
-}
-
-func (b *backlog[O]) len() int { return len(b.entries) - b.head }
-
-func (b *backlog[O]) push(op O, joined bool) {
-	b.entries = append(b.entries, entry[O]{op, joined})
-}
-
-// take fills batch up to size, and on to the end of a group.
-func (b *backlog[O]) take(batch []O, size int) []O {
-	for ; b.len() > 0 && (len(batch) < size || b.entries[b.head].joined); b.head++ {
-		batch = append(batch, b.entries[b.head].op)
-	}
-	if b.len() == 0 && cap(b.entries) > 4*maxBatch {
-		*b = backlog[O]{}
-	} else if b.head >= b.len() {
-		n := copy(b.entries, b.entries[b.head:])
-		clear(b.entries[n:])
-		b.entries, b.head = b.entries[:n], 0
-	}
-	return batch
 }

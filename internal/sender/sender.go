@@ -1,8 +1,9 @@
 // Package sender carries operations to one Redis deployment in batches.
 //
 // An idle sender transmits at once. Under load, what has piled up goes out
-// together, many operations to a script call. Nothing is ever transmitted
-// twice after it may have run: whether to send again is the caller's choice.
+// together, many operations to a script call. Nothing is ever transmitted twice
+// after it may have run: whether to send again is the caller's choice. Each answer
+// comes with the standing of the server that gave it.
 package sender
 
 import (
@@ -15,28 +16,30 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/goredis"
+	"github.com/leasehold/leasehold/internal/primary"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // An Op is one operation of the script. Its methods must not block.
 type Op interface {
-	Traits() Traits
+	// Outgoing returns what to send. It does not change until Done.
+	Outgoing() *Message
 	// Wanted reports whether the operation is still worth sending at now.
 	Wanted(now clock.Instant) bool
 	// Done is called exactly once for each Submit, with no lock held.
 	Done(*Answer)
 }
 
-// Traits say how an operation travels.
-type Traits struct {
-	// Key picks the node of a cluster.
-	Key string
-	// Patience, if positive, puts the operation ahead of the others. It gets a
-	// batch beyond the usual number once none has started for this long.
+// A Message is one verb on one key, and how it travels.
+type Message struct {
+	wire.Terms
+	Key, ID string
+	// Patience, if positive, puts the message ahead of all others. It gets a batch
+	// beyond the usual number once none has started for this long.
 	Patience time.Duration
-	// Ack asks for the replicas' acknowledgement.
-	Ack bool
-	// OneKey lets the operation follow its key while a slot migrates.
-	OneKey bool
+	// Awaited has the replicas waited for, briefly, although its verb does not ask for that.
+	Awaited bool
 }
 
 // An Answer is the outcome of one transmission.
@@ -46,12 +49,14 @@ type Answer struct {
 	Err   error
 	// InDoubt is set with Err if the operation may have run, or may yet.
 	InDoubt bool
-	// Unacked says why replicas cannot be counted on to have the operation.
+
+	Standing primary.Standing
+	// Acked is set if every recorded replica has acknowledged the operation.
+	Acked bool
+	// Unacked says why a promise does not count, where it needs an acknowledgement.
 	Unacked error
-	// Replicated reports whether writes to this server need acknowledging.
-	Replicated bool
-	// Server identifies the data set that answered, or is empty if unknown.
-	Server string
+	// NeedsAcks is set if only acknowledgements protect this server's promises.
+	NeedsAcks bool
 }
 
 var (
@@ -64,71 +69,63 @@ var (
 	ErrAckSkipped = errors.New("sent before the server's replicas were known")
 )
 
-// AutoReplicas as Config.Replicas asks for one acknowledgement from a server
-// that has replicas.
+// AutoReplicas as Config.Replicas relies on grace and trust, and not on acknowledgements.
 const AutoReplicas = -1
 
 // Config describes a Sender.
-type Config[O Op] struct {
+type Config struct {
 	Clock clock.Clock
-	// Script answers with one entry an operation and then, if asked to probe,
-	// the text of INFO replication or "denied " and an error.
-	Script Script
-	// Encode appends the key count, the keys and the arguments to args. With
-	// split there is one operation, and its keys must share a slot.
-	Encode   func(args []any, ops []O, probe Probe, split bool) []any
-	Timeout  time.Duration
+	// Context gives its values to go-redis's hooks.
+	Context context.Context
+	Timeout time.Duration
+	Script  Script
+	Layout  wire.Layout
+	Prefix  string
+	// Process is "<pid> <host>".
+	Process string
+	// Bare lets a mutex be granted without its record under load; see lua/plain.lua.
+	Bare bool
+	// Replicas is how many must acknowledge a promise, or AutoReplicas. With 0 the
+	// Tracker is not used.
 	Replicas int
-	// Warn is told once of each protection that the server denies.
+	Tracker  *primary.Tracker
+	// Notify is told what a report has brought about, with no lock held.
+	Notify func(primary.Events)
+	// Warn is told of each protection that the server does not allow, and logs each message once.
 	Warn func(message string, err error)
-	// Replaced is called when another server starts to answer.
-	Replaced func()
 }
-
-// A Probe says what a script call is to report on replication.
-type Probe int
-
-// The probes.
-const (
-	ProbeNone Probe = iota
-	// ProbeNow is INFO replication. A server that has had a replica and has none
-	// adds the lines psyncs and alone_ms, which may be empty.
-	ProbeNow
-	// ProbePast has it find out alone_ms for a client that has not been watching.
-	ProbePast
-)
 
 // Script is a Lua script with its SHA-1 digest.
 type Script struct{ Source, Digest string }
 
 // A Sender is safe for concurrent use.
-type Sender[O Op] struct {
-	cfg     Config[O]
-	single  *lane[O]   // nil on a cluster
-	cluster *router[O] // nil on one server
+type Sender struct {
+	cfg     Config
+	single  *lane   // It is nil on a cluster.
+	cluster *router // It is nil on one server.
+	traffic traffic
 	reached atomic.Bool
+	// The arguments that are the same in every call are boxed once.
+	digest, prefix, process any
 
-	warnInfo, warnWait sync.Once
-
-	closed    chan struct{}
 	closeOnce sync.Once
-	running   atomic.Int64 // goroutines
+	running   atomic.Int64 // How many goroutines it has.
 }
 
 // New returns a Sender. It does no I/O and starts no goroutine.
-func New[O Op](rdb redis.UniversalClient, cfg Config[O]) *Sender[O] {
-	s := &Sender[O]{cfg: cfg, closed: make(chan struct{})}
-	if c, ok := rdb.(Cluster); ok {
+func New(rdb redis.UniversalClient, cfg Config) *Sender {
+	s := &Sender{cfg: cfg, digest: cfg.Script.Digest, prefix: cfg.Prefix, process: cfg.Process}
+	if c, ok := goredis.As[Cluster](rdb); ok {
 		s.cluster = newRouter(s, c)
 	} else {
-		s.single = newLane(s, rdb)
+		s.single = newLane(s, rdb, unproved)
 	}
 	return s
 }
 
 // Submit queues the operations and returns at once. Those bound for one server
 // share a round trip.
-func (s *Sender[O]) Submit(ops ...O) {
+func (s *Sender) Submit(ops ...Op) {
 	if s.single != nil {
 		s.single.submit(ops)
 	} else {
@@ -137,31 +134,35 @@ func (s *Sender[O]) Submit(ops ...O) {
 }
 
 // Reached reports whether the script has ever been answered.
-func (s *Sender[O]) Reached() bool { return s.reached.Load() }
+func (s *Sender) Reached() bool { return s.reached.Load() }
 
 // Node returns the cluster node that serves key, or nil if there is no cluster
 // or its map is not known yet. It does no I/O.
-func (s *Sender[O]) Node(key string) *redis.Client {
+func (s *Sender) Node(key string) *redis.Client {
 	if s.cluster == nil || !s.cluster.mapped.Load() {
 		return nil
 	}
-	node, _ := s.cluster.rdb.MasterForKey(context.Background(), key) // nil on error
+	node, _ := s.cluster.rdb.MasterForKey(context.Background(), key) // It is nil on error.
 	return node
 }
 
 // Close lets every goroutine end once it has nothing to send. Submit still
 // works afterwards.
-func (s *Sender[O]) Close() {
-	s.closeOnce.Do(func() { close(s.closed) })
-	if s.cluster != nil {
-		s.cluster.close()
-	}
+func (s *Sender) Close() {
+	s.closeOnce.Do(func() {
+		if s.single != nil {
+			s.single.close()
+		} else {
+			s.cluster.close()
+		}
+	})
 }
 
 // Idle reports whether no goroutine of the Sender is running.
-func (s *Sender[O]) Idle() bool { return s.running.Load() == 0 }
+func (s *Sender) Idle() bool { return s.running.Load() == 0 }
 
-func (s *Sender[O]) spawn(f func()) {
+// Go runs f in a goroutine that Idle counts.
+func (s *Sender) Go(f func()) {
 	s.running.Add(1)
 	go func() {
 		defer s.running.Add(-1)

@@ -7,18 +7,18 @@ import (
 
 // A watch times one batch after another. Its timer stays set between them,
 // since setting it for each would wake a thread for each.
-type watch[O Op] struct {
+type watch struct {
 	timeout time.Duration
-	overdue func([]O)
+	overdue func([]Op)
 
-	mu    sync.Mutex // guards the rest
-	batch []O        // nil unless one is in flight
+	mu    sync.Mutex // It guards the rest.
+	batch []Op       // It is nil unless one is in flight.
 	began time.Time
 	timer *time.Timer
 	armed bool
 }
 
-func (w *watch[O]) begin(batch []O) {
+func (w *watch) begin(batch []Op) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.batch, w.began = batch, time.Now()
@@ -28,7 +28,7 @@ func (w *watch[O]) begin(batch []O) {
 }
 
 // end reports false if the batch has gone to overdue.
-func (w *watch[O]) end() bool {
+func (w *watch) end() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	inTime := w.batch != nil
@@ -36,7 +36,7 @@ func (w *watch[O]) end() bool {
 	return inTime
 }
 
-func (w *watch[O]) check() {
+func (w *watch) check() {
 	w.mu.Lock()
 	batch, left := w.batch, w.timeout-time.Since(w.began)
 	if w.armed = batch != nil && left > 0; w.armed {
@@ -51,7 +51,7 @@ func (w *watch[O]) check() {
 	}
 }
 
-func (w *watch[O]) stop() {
+func (w *watch) stop() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.armed {

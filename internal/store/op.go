@@ -9,6 +9,7 @@ import (
 
 	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/fault"
+	"github.com/leasehold/leasehold/internal/primary"
 	"github.com/leasehold/leasehold/internal/sender"
 	"github.com/leasehold/leasehold/internal/wire"
 )
@@ -16,16 +17,13 @@ import (
 // An Op is one verb on one key, with its re-sends. Its exported fields are set
 // before it is sent.
 type Op struct {
-	wire.Terms
-	Key, ID string
+	sender.Message
 	// Owner is set if the Op speaks for an owner of this Client.
 	Owner *Owner
 	// Deadline is when re-sends stop. If it is zero, they stop after the timeout.
 	Deadline clock.Instant
 	// Persist is how long after its start a release is re-sent in the background.
 	Persist time.Duration
-	// Patience is set on renewals; see [sender.Traits].
-	Patience time.Duration
 	// Until is how long the caller of a take would go on asking if refused, and
 	// Backoff is what the last refusal gave it to pass on.
 	Until   clock.Instant
@@ -64,10 +62,11 @@ type Reply struct {
 	Sent clock.Instant
 	// Server identifies the data set that answered, or is empty if that is unknown.
 	Server string
+	From   *primary.Server
 	// Queued is set if a refused owner has a place in the queue.
 	Queued bool
-	// Twinned is set if another server may have the request too: a replica, or one
-	// that got an earlier transmission.
+	// Twinned is set if another server may have the request too: one that got an earlier
+	// transmission, or a replica where only acknowledgements protect.
 	Twinned bool
 	// Unexplained is set if the server knew the owner before any request of it could
 	// have got there.
@@ -88,7 +87,9 @@ var ErrSilent error = &fault.Outage{Cause: sender.ErrTimeout}
 
 // Findable reports whether an attempt that failed with err may have left a place
 // or a grant that the same owner's next request can find and use.
-func Findable(err error) bool { return fault.Passing(err) && !errors.Is(err, sender.ErrUnacked) }
+func Findable(err error) bool {
+	return fault.Passing(err) && !errors.Is(err, sender.ErrUnacked) && !errors.Is(err, primary.ErrGrace)
+}
 
 // Append adds op to a list. A list of one lives in the Op, so that the commonest
 // call allocates none.
@@ -186,7 +187,7 @@ func (op *Op) Divide(n int, then func(server int, part *Op)) []Op {
 	parts := make([]Op, n)
 	for i := range parts {
 		p := &parts[i]
-		p.Terms, p.Key, p.ID, p.Deadline, p.Persist, p.Patience = op.Terms, op.Key, op.ID, op.Deadline, op.Persist, op.Patience
+		p.Message, p.Deadline, p.Persist = op.Message, op.Deadline, op.Persist
 		p.session, p.whole, p.Then = op.session, op, func(part *Op) { then(i, part) }
 		if op.Owner != nil {
 			p.Owner = op.Owner.part(i, n)

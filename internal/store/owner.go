@@ -3,6 +3,7 @@ package store
 import (
 	"sync"
 
+	"github.com/leasehold/leasehold/internal/primary"
 	"github.com/leasehold/leasehold/internal/wire"
 )
 
@@ -22,6 +23,10 @@ type Owner struct {
 	effect effect     // What the finished ones may have done.
 	heard  bool       // The server has answered one of them.
 	parked *request   // The release, while it is held back.
+
+	backing backing
+	queue   *primary.Server // The server that has it in its queue, and that server's id.
+	queueID string
 }
 
 func (o *Owner) part(i, of int) *Owner {

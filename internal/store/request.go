@@ -4,8 +4,11 @@ import (
 	"errors"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/fault"
+	"github.com/leasehold/leasehold/internal/primary"
 	"github.com/leasehold/leasehold/internal/sender"
 	"github.com/leasehold/leasehold/internal/wire"
 )
@@ -36,10 +39,8 @@ const (
 	maybe               // One went unanswered. It may have run, and it may yet.
 )
 
-// Traits implements sender.Op.
-func (r *request) Traits() sender.Traits {
-	return sender.Traits{Key: r.Key, Patience: r.Patience, Ack: r.Promises(), OneKey: r.Verb.OneKey}
-}
+// Outgoing implements sender.Op.
+func (r *request) Outgoing() *sender.Message { return &r.Message }
 
 // Wanted implements sender.Op.
 func (r *request) Wanted(now clock.Instant) bool {
@@ -56,13 +57,13 @@ func (r *request) Done(a *sender.Answer) {
 		r.fail(fault.Unavailable(a.Err))
 		return
 	}
-	reply := Reply{Sent: t.sent, Server: a.Server, Twinned: a.Replicated || t.effect != none}
+	reply := Reply{Sent: t.sent, Server: a.Standing.ID, From: a.Standing.Server, Twinned: a.NeedsAcks || t.effect != none}
 	reply.Decode(r.Verb, a.Value)
 	reply.Queued = reply.Code == wire.Busy && r.Flags.Has(wire.Queue)
 	reply.Bare = reply.Bare && t.server.cfg.Bare // Elsewhere a holder with no record will never have one.
 	reply.Unexplained = reply.Repeated && r.Flags.Has(wire.First) && !t.known && t.effect == none
-	if r.Verb == wire.Release && reply.Code == wire.Gone && t.effect == maybe {
-		reply.Code = wire.OK // The earlier transmission did it.
+	if r.Verb == wire.Release && reply.Err == nil {
+		r.released(&reply, &a.Standing)
 	}
 	if refused := reply.Code == wire.Busy && !reply.Queued || errors.Is(reply.Err, fault.ErrInvalid); !refused {
 		t.effect = max(t.effect, ran)
@@ -70,13 +71,55 @@ func (r *request) Done(a *sender.Answer) {
 	if !fault.Passing(reply.Err) {
 		t.server.silence.answered()
 	}
-	if reply.Code == wire.OK && a.Unacked != nil && r.Promises() {
-		reply.Err = fault.Unavailable(a.Unacked)
-	}
-	if reply.Err != nil {
+
+	switch d := a.Standing.Deferral; {
+	case reply.Err != nil:
 		r.fail(reply.Err)
-	} else {
+	case d != nil && r.putOffBy(d, reply.Code == wire.OK && !a.Acked):
+		reply.Err = &fault.Outage{Cause: d.Err, RetryAt: d.RetryAt, Limit: d.Limit}
 		r.finish(&reply)
+	case reply.Code == wire.OK && a.Unacked != nil:
+		r.fail(fault.Unavailable(a.Unacked))
+	default:
+		r.credit(&reply, a)
+		r.finish(&reply)
+	}
+}
+
+// putOffBy reports whether the reply cannot count while its server is in that state.
+// trusted is set if the reply is a success that would rest on trust.
+func (r *request) putOffBy(d *primary.Deferral, trusted bool) bool {
+	if errors.Is(d.Err, primary.ErrGrace) {
+		// Not even a refusal is final, since a lock that has come back is about to go.
+		return r.Verb.Admits
+	}
+	return trusted && (r.Verb.Admits || r.Flags.Has(wire.First))
+}
+
+// released takes in the reply to a release, and keeps the release for a new primary.
+func (r *request) released(reply *Reply, s *primary.Standing) {
+	// Finding no owner is no loss if an earlier transmission has removed it. Nor is it if
+	// a failover has lost the grant, since the grace has kept others out.
+	if reply.Code == wire.Gone && (r.transit.effect == maybe || r.Owner != nil && r.Owner.outlived(s.Server)) {
+		reply.Code = wire.OK
+	}
+	if server := r.transit.server; s.Server != nil && s.At >= s.Server.Durable() && server.log.add(s, (*Op)(r)) {
+		server.tendAt(s.At.Add(clock.Grid))
+	}
+}
+
+// credit gives the owner the lease or the place that a reply confirms.
+func (r *request) credit(reply *Reply, a *sender.Answer) {
+	switch {
+	case r.Owner == nil:
+	case reply.Queued:
+		r.Owner.queuedAt(&a.Standing)
+	case reply.Code == wire.OK && r.Promises():
+		server := a.Standing.Server
+		if a.Acked {
+			server = nil
+		}
+		r.Owner.back(server, promise{a.Standing.At, clock.SafeUntil(reply.Sent, max(r.TTL, reply.Left))})
 	}
 }
 
@@ -95,7 +138,11 @@ func (r *request) fail(err error) {
 	}
 	t.tries++
 	time.AfterFunc(pause, func() {
-		t.sent = r.session.Clock.Now()
+		now := r.session.Clock.Now()
+		if r.Verb == wire.Release {
+			r.TTL = max(r.TTL-now.Sub(t.sent), 0) // MinHold runs on meanwhile.
+		}
+		t.sent = now
 		t.server.sender.Submit(r)
 	})
 }
@@ -104,21 +151,22 @@ func (r *request) fail(err error) {
 func (r *request) retry(err error) (pause time.Duration, again bool) {
 	root, t := (*Op)(r).root(), &r.transit
 	now, timeout := r.session.Clock.Now(), r.session.Timeout
-	again = root.state.Load() == pending
+	again = root.state.Load() == pending && Findable(err)
 	pause = min(time.Duration(t.tries*t.tries)*5*time.Millisecond, 200*time.Millisecond)
 	switch r.Verb.Resend {
 	case wire.OnlyIfUnsent:
 		again = again && t.effect != maybe
 	case wire.UntilDone:
-		again = true
+		// Even a wrong password may be mended while the lock is still keeping others out.
+		again = !errors.Is(err, redis.ErrClosed)
 		if !root.cleared.Load() {
-			t.deadline = max(t.deadline, min(t.began.Add(min(r.Persist, time.Minute)), now.Add(persistEvery+timeout)))
+			t.deadline = max(t.deadline, min(t.began.Add(r.Persist), now.Add(persistEvery+timeout)))
 		}
 	}
 	if now.Sub(t.began) > timeout { // Nobody waits for this one any more.
-		pause, again = persistEvery, again && !t.server.closed.Load()
+		pause, again = persistEvery, again && t.server.ctx.Err() == nil
 	}
-	return pause, again && Findable(err) && now.Add(pause) < t.deadline
+	return pause, again && now.Add(pause) < t.deadline
 }
 
 // finish ends the request's dealings with the server.

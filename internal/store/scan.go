@@ -9,6 +9,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/leasehold/leasehold/internal/fault"
+	"github.com/leasehold/leasehold/internal/goredis"
 	"github.com/leasehold/leasehold/internal/sender"
 )
 
@@ -49,7 +50,7 @@ func (s *Server) Scan(ctx context.Context, stop <-chan struct{}, stem string) it
 }
 
 func (s *Server) primaries(ctx context.Context) (all []redis.Cmdable, err error) {
-	cluster, ok := s.rdb.(sender.Cluster)
+	cluster, ok := goredis.As[sender.Cluster](s.rdb)
 	if !ok {
 		return []redis.Cmdable{s.rdb}, nil
 	}

@@ -3,12 +3,14 @@ package store
 import (
 	"cmp"
 	"context"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/primary"
 	"github.com/leasehold/leasehold/internal/sender"
 	"github.com/leasehold/leasehold/internal/wire"
 )
@@ -16,6 +18,7 @@ import (
 // Config describes a Server.
 type Config struct {
 	Script sender.Script
+	Layout wire.Layout
 	Prefix string
 	// Replicas is how many must acknowledge a promise, or sender.AutoReplicas.
 	Replicas int
@@ -30,20 +33,28 @@ type Server struct {
 	session *Session
 	cfg     Config
 	rdb     redis.UniversalClient
-	sender  *sender.Sender[*request]
+	sender  *sender.Sender
+	tracker *primary.Tracker
+	ctx     context.Context // It ends at Close.
+	cancel  context.CancelFunc
 
-	traffic  traffic
 	silence  silence
 	releases atomic.Int64 // How many are not finished.
-	closed   atomic.Bool
+	log      releaseLog
+
+	mu    sync.Mutex // It guards the timer of tend.
+	timer *time.Timer
+	armed clock.Instant
 }
 
 // NewServer returns a Server. It does no I/O and starts no goroutine.
 func NewServer(session *Session, rdb redis.UniversalClient, cfg Config) *Server {
-	s := &Server{session: session, cfg: cfg, rdb: rdb}
-	s.sender = sender.New(rdb, sender.Config[*request]{
-		Clock: session.Clock, Script: cfg.Script, Encode: s.encode, Timeout: session.Timeout,
-		Replicas: cfg.Replicas, Warn: session.Warn, Replaced: cfg.Replaced,
+	s := &Server{session: session, cfg: cfg, rdb: rdb, tracker: primary.NewTracker(), armed: clock.Never}
+	s.ctx, s.cancel = context.WithCancel(session.Context)
+	s.sender = sender.New(rdb, sender.Config{
+		Clock: session.Clock, Context: session.Context, Timeout: session.Timeout, Process: session.process, Warn: session.Warn,
+		Script: cfg.Script, Layout: cfg.Layout, Prefix: cfg.Prefix, Bare: cfg.Bare, Replicas: cfg.Replicas,
+		Tracker: s.tracker, Notify: s.notify,
 	})
 	return s
 }
@@ -59,12 +70,12 @@ func (s *Server) Do(ctx context.Context, stop <-chan struct{}, deadline clock.In
 
 // Send implements Store.
 func (s *Server) Send(ops []*Op) {
-	now, batch := s.session.Clock.Now(), make([]*request, 0, 1)
+	now, batch := s.session.Clock.Now(), make([]sender.Op, 0, 1)
 	for _, op := range ops {
 		r := (*request)(op)
 		r.transit = transit{server: s, began: now, sent: now, deadline: cmp.Or(r.Deadline, now.Add(s.session.Timeout))}
 		if r.Verb == wire.Release {
-			if s.releases.Add(1); !r.Owner.end(r) {
+			if s.releases.Add(1); r.Owner != nil && !r.Owner.end(r) {
 				continue
 			}
 		} else if r.Flags.Has(wire.First) {
@@ -86,12 +97,20 @@ func (s *Server) Reached() bool { return s.sender.Reached() }
 
 // Close implements Store.
 func (s *Server) Close() {
-	s.closed.Store(true)
+	s.cancel()
 	s.sender.Close()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.timer != nil {
+		s.timer.Stop()
+	}
 }
 
 // Idle implements Store.
-func (s *Server) Idle() bool { return s.releases.Load() == 0 && s.sender.Idle() }
+func (s *Server) Idle() bool { return s.sender.Idle() }
+
+// Settled implements Store.
+func (s *Server) Settled() bool { return s.releases.Load() == 0 }
 
 // Home returns the client through which to hear of the lock at key, and whether
 // that is one node of a cluster. It does no I/O.

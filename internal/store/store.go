@@ -34,9 +34,11 @@ type Store interface {
 	Refuses(kind string, fenced bool) error
 	// Reached reports whether enough servers to grant a lock have ever answered.
 	Reached() bool
+	// Settled reports whether no release is on its way.
+	Settled() bool
 	// Close lets every goroutine end once it has nothing to send. Ops still run afterwards.
 	Close()
-	// Idle reports whether no goroutine is running and no release is on its way.
+	// Idle reports whether no goroutine is running.
 	Idle() bool
 }
 
@@ -47,21 +49,30 @@ type Session struct {
 	ID string
 	// Timeout is how long Redis has to answer one Op, re-sends included.
 	Timeout time.Duration
-	// Warn logs without blocking.
-	Warn func(message string, err error)
+	// Context gives its values to go-redis's hooks. It never ends.
+	Context context.Context
 
+	warn    func(message string, err error)
+	warned  sync.Map
 	process string // "<pid> <host>"
 	owners  atomic.Uint64
 	// The pool is not global, since an Op's channel must stay in its synctest bubble.
 	ops sync.Pool
 }
 
-// NewSession starts a clock, and picks an identity.
-func NewSession(timeout time.Duration, warn func(string, error)) *Session {
+// NewSession starts a clock, and picks an identity. warn must not block.
+func NewSession(ctx context.Context, timeout time.Duration, warn func(string, error)) *Session {
 	host, _ := os.Hostname() // It is empty if unknown.
 	return &Session{
-		Clock: clock.New(), ID: uuid.NewString(), Timeout: timeout, Warn: warn,
+		Clock: clock.New(), ID: uuid.NewString(), Timeout: timeout, Context: context.WithoutCancel(ctx), warn: warn,
 		process: strconv.Itoa(os.Getpid()) + " " + strings.ReplaceAll(host, "\n", ""),
+	}
+}
+
+// Warn logs a message, unless it has been logged before.
+func (s *Session) Warn(message string, err error) {
+	if _, before := s.warned.LoadOrStore(message, true); !before {
+		s.warn(message, err)
 	}
 }
 

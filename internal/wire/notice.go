@@ -25,21 +25,26 @@ type Reservation struct {
 	// Place from then.
 	Sent  clock.Instant
 	Token int64
+	// Server is the replication id of the server that made it, or is empty if unknown.
+	Server string
 }
 
-// Stamp is an instant as it travels to Redis, to come back in a Reservation.
-func Stamp(i clock.Instant) int64 { return time.Duration(i).Milliseconds() }
+// Stamp is an instant as it travels to Redis, to come back in a Reservation. Its
+// leading zero asks for the Reservation's Server, which older clients could not read.
+func Stamp(i clock.Instant) string {
+	return string(strconv.AppendInt(append(make([]byte, 0, 20), '0'), time.Duration(i).Milliseconds(), 10))
+}
 
-// ParseNotice reads "<owner> offer <stamp> <token>" or "<owner> look <milliseconds> 0".
+// ParseNotice reads "<owner> offer <stamp> <token> [<server>]" or "<owner> look <milliseconds> 0".
 func ParseNotice(payload string) (n Notice, ok bool) {
-	words := strings.Split(payload, " ")
-	if len(words) != 4 {
+	words := strings.Split(payload+" ", " ")
+	if len(words) < 5 {
 		return n, false
 	}
 	ms, errMillis := strconv.ParseInt(words[2], 10, 64)
 	token, errToken := strconv.ParseInt(words[3], 10, 64)
 	if n.Owner = words[0]; words[1] == "offer" {
-		n.Reservation = &Reservation{Owner: n.Owner, Sent: clock.Instant(clock.Millis(ms)), Token: token}
+		n.Reservation = &Reservation{Owner: n.Owner, Sent: clock.Instant(clock.Millis(ms)), Token: token, Server: words[4]}
 	} else {
 		n.Due = clock.Millis(ms)
 	}

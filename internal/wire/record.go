@@ -30,20 +30,20 @@ type Record struct {
 }
 
 // readInspect reads the reply of inspect in lua/manage.lua.
-func readInspect(r Reply, f fields) Reply {
+func readInspect(r Reply, f Fields) Reply {
 	const header, perOwner = 3, 5
-	now, mode := f.number(1), f.text(2)
-	r.Lock, r.Holder = &LockState{Shape: Shape{Mutex, 1}}, f.text(header)
+	now, mode := f.Number(1), f.Text(2)
+	r.Lock, r.Holder = &LockState{Shape: Shape{Mutex, 1}}, f.Text(header)
 	if mode != "" {
 		r.Lock.Shape = Shape{RWMutex, Writer}
 	}
 	for row := range slices.Chunk(f[min(header, len(f)):], perOwner) {
-		o := Record{Owner: row.text(0), Depth: int(number(row.text(1))), Remaining: clock.Millis(number(row.text(2)))}
+		o := Record{Owner: row.Text(0), Depth: int(number(row.Text(1))), Remaining: clock.Millis(number(row.Text(2)))}
 		o.Reader = mode != "" && !strings.HasSuffix(o.Owner, ":write")
 		// A record is: state token seq stamp since weight shape pid host \n label.
-		head, label, _ := strings.Cut(row.text(4), "\n")
+		head, label, _ := strings.Cut(row.Text(4), "\n")
 		if words := strings.SplitN(head, " ", 9); len(words) == 9 {
-			shape, since := parseShape(words[6]), cmp.Or(number(row.text(3)), number(words[4]))
+			shape, since := parseShape(words[6]), cmp.Or(number(row.Text(3)), number(words[4]))
 			o.Kept, o.Weight, o.PID, o.Host, o.Label = words[0] == "k", number(words[5]), int(number(words[7])), words[8], label
 			o.Age, o.Reader = clock.Millis(max(now-since, 0)), shape.Kind == RWMutex && o.Weight < shape.Size
 			r.Lock.Shape = shape

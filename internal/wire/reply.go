@@ -3,6 +3,7 @@ package wire
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
@@ -40,6 +41,8 @@ type Reply struct {
 	Bare bool
 	// Holder is the owner that a refusal, a peek or an inspection names.
 	Holder string
+	// Found is the time left that a renewal found, if that is more than it asked for.
+	Found time.Duration
 	// Listeners is how many connections heard a release's announcement.
 	Listeners int64
 
@@ -75,7 +78,7 @@ func (r *Reply) Decode(verb *Verb, value any) {
 			r.Code, r.Bare = OK, true
 		}
 	case []any:
-		if r.Code = Code(fields(v).number(0)); verb.read != nil {
+		if r.Code = Code(Fields(v).Number(0)); verb.read != nil {
 			*r = verb.read(*r, v)
 		}
 	case string:
@@ -96,51 +99,66 @@ func scriptError(text string) error {
 	if strings.Contains(text, "WRONGTYPE") {
 		return ErrNotALock
 	}
-	return fault.Unavailable(errors.New(text))
+	passing := slices.ContainsFunc(passingSigns, func(sign string) bool { return strings.Contains(text, sign) })
+	return &fault.Outage{Cause: errors.New(text), Lasting: !passing}
 }
 
-// fields is a reply in the form of an array. What it lacks reads as zero.
-type fields []any
+// passingSigns mark the states in which a server refuses a script's commands for a
+// time. Any other failure inside the script would only come again.
+var passingSigns = []string{
+	"OOM", "READONLY", "NOREPLICAS", "MISCONF", "MASTERDOWN", "LOADING", "BUSY", "TRYAGAIN", "CLUSTERDOWN",
+	"non local key", "cluster is down", "slot", "migrat",
+}
 
-func (f fields) number(i int) (n int64) {
+// Fields is a reply in the form of an array. What it lacks reads as zero.
+type Fields []any
+
+// Number returns the number at i.
+func (f Fields) Number(i int) (n int64) {
 	if i < len(f) {
 		n, _ = f[i].(int64)
 	}
 	return n
 }
 
-func (f fields) text(i int) (s string) {
+// Text returns the string at i.
+func (f Fields) Text(i int) (s string) {
 	if i < len(f) {
 		s, _ = f[i].(string)
 	}
 	return s
 }
 
-func readTake(r Reply, f fields) Reply {
+func readTake(r Reply, f Fields) Reply {
 	if r.Code == OK {
-		r.Token, r.Repeated = f.number(1), f.number(2) == 1
+		r.Token, r.Repeated = f.Number(1), f.Number(2) == 1
 	} else {
-		r.Due, r.Rank, r.Holder = clock.Millis(f.number(1)), f.number(2), f.text(3)
+		r.Due, r.Rank, r.Holder = clock.Millis(f.Number(1)), f.Number(2), f.Text(3)
 	}
 	return r
 }
 
-func readResume(r Reply, f fields) Reply {
-	r.Left, r.Token, r.Repeated = clock.Millis(f.number(1)), number(f.text(2)), f.number(3) == 1
+func readResume(r Reply, f Fields) Reply {
+	r.Left, r.Token, r.Repeated = clock.Millis(f.Number(1)), number(f.Text(2)), f.Number(3) == 1
 	return r
 }
 
-func readRelease(r Reply, f fields) Reply {
-	r.Listeners = f.number(1)
+func readRenew(r Reply, f Fields) Reply {
+	r.Found = clock.Millis(f.Number(1))
 	return r
 }
 
-func readPeek(r Reply, f fields) Reply {
-	r.Lock, r.Holder = &LockState{Used: f.number(1), Shape: parseShape(f.text(2))}, f.text(3)
+func readRelease(r Reply, f Fields) Reply {
+	r.Listeners = f.Number(1)
 	return r
 }
 
-func readLatch(r Reply, f fields) Reply {
-	r.Latch = &LatchState{Count: f.number(1), Round: f.number(2), Origin: f.text(3)}
+func readPeek(r Reply, f Fields) Reply {
+	r.Lock, r.Holder = &LockState{Used: f.Number(1), Shape: parseShape(f.Text(2))}, f.Text(3)
+	return r
+}
+
+func readLatch(r Reply, f Fields) Reply {
+	r.Latch = &LatchState{Count: f.Number(1), Round: f.Number(2), Origin: f.Text(3)}
 	return r
 }

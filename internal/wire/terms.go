@@ -1,6 +1,7 @@
 package wire
 
 import (
+	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
@@ -23,6 +24,8 @@ const (
 	Place = 3 * time.Second
 	// Tombstone is how long a late copy of a request is recognised and refused.
 	Tombstone = time.Minute
+	// Grace is how long a new primary grants nothing.
+	Grace = 5 * time.Second
 )
 
 // Constants returns the Lua that defines what both sides must agree on. The
@@ -30,7 +33,8 @@ const (
 func Constants() string {
 	return fmt.Sprintf("local OK, GONE, BUSY, BARE = %d, %d, %d, %d ", OK, Gone, Busy, bare) +
 		fmt.Sprintf("local MUTEX, RWMUTEX, WRITER = '%s', '%s', %d ", Shape{Mutex, 1}, Shape{RWMutex, Writer}, Writer) +
-		fmt.Sprintf("local PLACE, TOMBSTONE = %d, %d ", Place.Milliseconds(), Tombstone.Milliseconds())
+		fmt.Sprintf("local PLACE, TOMBSTONE, GRACE = %d, %d, %d ", Place.Milliseconds(), Tombstone.Milliseconds(), Grace.Milliseconds()) +
+		fmt.Sprintf("local HEADER = %d\n", HeaderSize)
 }
 
 // A Shape is a kind and a size.
@@ -55,7 +59,7 @@ func number(text string) int64 {
 // Flags modify a verb. Each travels as the letter at its place in flagLetters.
 type Flags uint8
 
-const flagLetters = "1qftab"
+const flagLetters = "1qftabe"
 
 // The flags.
 const (
@@ -65,6 +69,7 @@ const (
 	Bury                       // Leave a tombstone, to refuse a first request that is still on its way.
 	Announce                   // Wake the waiters of a lock that has no queue.
 	NoRecord                   // The owner has no record to delete.
+	Exact                      // Set the time left even if that lowers it.
 )
 
 // Has reports whether the flag is set.
@@ -89,7 +94,27 @@ type Terms struct {
 
 // Promises reports whether the caller will rely on the operation's success.
 func (t *Terms) Promises() bool {
-	return t.Verb.Promise == Always || t.Verb.Promise == WithTTL && t.TTL > 0
+	return t.Verb.Promise != Nothing && (t.Verb.Promise != WithTTL || t.TTL > 0)
+}
+
+// Keys returns the keys that an operation depends on, which must all be on one node
+// for it to run. It returns none if they cannot be listed.
+func (t *Terms) Keys(key, owner string) []string {
+	base := cmp.Or(t.Base, key)
+	switch {
+	case t.Verb.OneKey:
+		return []string{key}
+	case t.Base != "" && t.Kind == RWMutex:
+		return nil // Each of Redisson's readers has keys of its own.
+	}
+	keys := []string{key, base + ":queue", base + ":shares", base + ":" + owner}
+	if previous, _, resumes := strings.Cut(t.Other, "="); resumes {
+		keys = append(keys, base+":"+previous)
+	}
+	if t.Flags.Has(Fenced) {
+		keys = append(keys, base+":token")
+	}
+	return keys
 }
 
 // Text returns the terms as parse reads them in lua/dispatch.lua.

@@ -9,6 +9,8 @@ type Verb struct {
 	Resend  Resend
 	Vote    Vote
 	Promise Promise
+	// Admits is set if the verb lets a new holder in, which a new primary must not do at first.
+	Admits bool
 	// Owned is set if the verb is about a seat that its owner already has. A key
 	// that is not a lock then means that the owner is gone.
 	Owned bool
@@ -17,14 +19,15 @@ type Verb struct {
 	OneKey bool
 
 	// read returns the reply with the fields that this verb gives after its code.
-	read func(Reply, fields) Reply
+	read func(Reply, Fields) Reply
 }
 
 // The verbs. The heading of each in lua/ gives its arguments, keys and replies.
 var (
-	Take      = &Verb{Name: "take", Resend: WhileWanted, Vote: ForOneHolder, read: readTake}
+	Take      = &Verb{Name: "take", Resend: WhileWanted, Vote: ForOneHolder, Promise: Trusted, Admits: true, read: readTake}
+	Confirm   = &Verb{Name: "take", Resend: WhileWanted, Promise: Trusted, read: readTake}
 	Resume    = &Verb{Name: "resume", Resend: WhileWanted, read: readResume}
-	Renew     = &Verb{Name: "renew", Resend: WhileWanted, Promise: WithTTL, Owned: true, OneKey: true}
+	Renew     = &Verb{Name: "renew", Resend: WhileWanted, Promise: WithTTL, Owned: true, OneKey: true, read: readRenew}
 	Depth     = &Verb{Name: "depth", Resend: WhileWanted, Promise: WithTTL, Owned: true}
 	Release   = &Verb{Name: "release", Resend: UntilDone, Vote: AnyMajority, Promise: Nothing, Owned: true, read: readRelease}
 	Peek      = &Verb{Name: "peek", Resend: WhileWanted, Vote: SameHolder, Promise: Nothing, read: readPeek}
@@ -34,6 +37,8 @@ var (
 	LatchSet  = &Verb{Name: "latchset", Resend: WhileWanted}
 	LatchDown = &Verb{Name: "latchdown", Resend: WhileWanted}
 	LatchRead = &Verb{Name: "latchread", Resend: WhileWanted, Promise: Nothing, read: readLatch}
+	Look      = &Verb{Name: "look", Resend: WhileWanted, Promise: Nothing, OneKey: true}
+	Edit      = &Verb{Name: "record", Resend: WhileWanted, Promise: Nothing, OneKey: true}
 )
 
 // Resend says when a request that has failed is sent again.
@@ -72,9 +77,11 @@ const (
 type Promise uint8
 
 const (
-	// Always is for a verb that grants or counts.
-	Always Promise = iota
-	// WithTTL is for a verb that only checks unless it is given a TTL.
+	// Awaited is for a verb that has no holder to tell of a loss, so the replicas are waited for.
+	Awaited Promise = iota
+	// Trusted is for a verb that gives a lease, whose holder is told if a failover loses it.
+	Trusted
+	// WithTTL is Trusted, for a verb that only checks unless it is given a TTL.
 	WithTTL
 	// Nothing is for a verb that looks or frees.
 	Nothing

@@ -1,0 +1,222 @@
+package sender
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/goredis"
+	"github.com/leasehold/leasehold/internal/primary"
+	"github.com/leasehold/leasehold/internal/wire"
+)
+
+// A batch is operations that share a round trip: a pipeline of script calls, and
+// what goes with them.
+type batch struct {
+	lane        *lane
+	worker      *worker
+	ctx         context.Context
+	ops         []Op
+	pipe        redis.Pipeliner
+	sent        clock.Instant
+	stamp, wall any // They are the monotonic clock and the time of day, as arguments.
+	scope       scope
+	reload      bool // Each call carries the script's text, since each may meet a shard that lacks it.
+
+	calls    []call
+	one      [1]call
+	privates []private
+	guard    guardPlan
+	acks     ackPlan
+	proof    *proof
+	answer   Answer
+}
+
+// A call is one script call of a batch.
+type call struct {
+	cmd  *redis.Cmd
+	ops  []Op
+	mode wire.Mode
+}
+
+// A need is what the operations of a batch ask of it.
+type need struct {
+	promise bool // A caller will rely on one of them.
+	awaited bool // One is to wait for the replicas even under grace and trust.
+	write   bool // One must outlast a failover.
+	report  bool // One is not a release, and so needs the server's standing.
+}
+
+func needOf(ops []Op) (n need) {
+	for _, op := range ops {
+		m := op.Outgoing()
+		promise, release := m.Promises(), m.Verb == wire.Release
+		n.promise, n.write, n.report = n.promise || promise, n.write || promise || release, n.report || !release
+		n.awaited = n.awaited || m.awaited()
+	}
+	return n
+}
+
+func (m *Message) awaited() bool { return m.Verb.Promise == wire.Awaited || m.Awaited && m.Promises() }
+
+// prepare queues the commands of a batch.
+func (w *worker) prepare(ctx context.Context, ops []Op, now clock.Instant) *batch {
+	l, need := w.lane, needOf(ops)
+	b := &batch{lane: l, worker: w, ctx: ctx, ops: ops, pipe: l.rdb.Pipeline(), sent: now, stamp: wire.Stamp(now)}
+	b.wall = time.Now().UnixMilli()
+	b.calls, b.scope = b.one[:0], l.currentScope()
+	b.reload = b.scope == sharded && !l.loaded.Load()
+	b.guard, b.acks = l.guard.plan(need, now), l.acks.plan(need, now)
+
+	mode, reporting := b.guard.mode, b.guard.mode|b.guard.report
+	if s := l.sender; s.cfg.Bare && s.traffic.heavy(now, len(ops)) {
+		mode, reporting = mode|wire.Crowded, reporting|wire.Crowded
+	}
+	if l.importing {
+		mode, reporting = mode|wire.Importing, reporting|wire.Importing
+	}
+	if b.acks.count {
+		b.acks.counted = b.add("wait", 0, 0)
+	}
+	switch {
+	case b.scope == together:
+		b.script(ops, reporting)
+	case b.scope == onNode && len(ops) > 1:
+		// One report serves them all. It has a call of its own, which no slot can make fail.
+		if b.guard.report != 0 {
+			b.script(nil, reporting)
+		}
+		for one := range slices.Chunk(ops, 1) {
+			b.script(one, mode|b.guard.unreported)
+		}
+	default:
+		for one := range slices.Chunk(ops, 1) {
+			b.script(one, reporting)
+		}
+	}
+	if b.acks.replicas > 0 {
+		b.acks.waited = b.add("wait", b.acks.replicas, max(b.acks.timeout.Milliseconds(), 1))
+	}
+	if need.promise {
+		b.proof = l.prove(b, now)
+	}
+	return b
+}
+
+func (b *batch) add(args ...any) *redis.Cmd {
+	cmd := redis.NewCmd(b.ctx, args...)
+	_ = b.pipe.Process(b.ctx, goredis.Once{Cmd: cmd}) // This only queues it.
+	return cmd
+}
+
+func (b *batch) script(ops []Op, mode wire.Mode) {
+	if b.lane.importing {
+		b.add("asking")
+	}
+	b.calls = append(b.calls, call{b.add(b.encode(ops, mode, b.scope != together)...), ops, mode})
+}
+
+// deliver hands each operation its answer.
+func (b *batch) deliver() {
+	l, now := b.lane, b.lane.sender.cfg.Clock.Now()
+	if b.proof != nil {
+		l.conclude(b.proof, now)
+	}
+	var (
+		standing = b.guard.assumed
+		moving   []Op
+	)
+	for i, c := range b.calls {
+		values, err := c.replies()
+		if c.mode&(wire.Guard|wire.Identify) != 0 {
+			if standing = (primary.Standing{Err: err}); err == nil {
+				standing = l.guard.observe(b, c, values[len(c.ops)], now)
+			}
+		}
+		if err != nil {
+			moving = append(moving, b.fail(c.ops, err)...)
+			continue
+		}
+		l.answered()
+		a := &b.answer
+		if i == 0 || c.mode&wire.Guard != 0 || a.Standing != standing {
+			*a = Answer{Standing: standing}
+			l.acks.judge(&b.acks, a, b.scope == sharded, now)
+		}
+		b.answerEach(c, values, now)
+	}
+	if moving != nil {
+		l.sender.cluster.follow(l, moving)
+	}
+}
+
+// replies returns one value for each operation, and then the report if one was asked for.
+func (c call) replies() ([]any, error) {
+	values, err := c.cmd.Slice()
+	want := len(c.ops)
+	if c.mode&(wire.Guard|wire.Identify) != 0 {
+		want++
+	}
+	if err == nil && len(values) != want {
+		err = fmt.Errorf("%d replies where %d were due", len(values), want)
+	}
+	return values, err
+}
+
+func (b *batch) answerEach(c call, values []any, now clock.Instant) {
+	a := &b.answer
+	deferral, unacked := a.Standing.Deferral, a.Unacked
+	if c.mode&wire.Closed != 0 && deferral == nil { // The grace has ended since the call was told of it.
+		a.Standing.Deferral = primary.InGrace(now)
+	}
+	if a.Standing.Err != nil {
+		// It has run, but perhaps not on the primary.
+		a.Err, a.InDoubt = a.Standing.Err, true
+	}
+	for j, op := range c.ops {
+		a.Value, a.Unacked = values[j], nil
+		if m := op.Outgoing(); m.awaited() || a.NeedsAcks && m.Promises() {
+			a.Unacked = unacked
+		}
+		op.Done(a)
+	}
+	a.Standing.Deferral, a.Unacked = deferral, unacked
+}
+
+// fail answers operations whose script call has failed, or sends them again if it is
+// certain that they did not run and the remedy is known. It returns those whose
+// slot is migrating.
+func (b *batch) fail(ops []Op, err error) (moving []Op) {
+	l := b.lane
+	_, asked := redis.IsAskError(err)
+	switch {
+	case redis.HasErrorPrefix(err, "NOSCRIPT"):
+		l.loaded.Store(false)
+		l.submit(ops)
+		return nil
+	case asked && l.sender.cluster != nil && !l.importing:
+		return ops
+	case b.scope == together && len(ops) > 1 && isRefusal(err):
+		l.doubt() // A proxy may have begun to shard, and to refuse such calls.
+	}
+	l.suspect()
+	if len(ops) > 0 && l.sender.cluster != nil && errors.Is(err, redis.ErrClosed) && l.sender.Node(ops[0].Outgoing().Key) != l.client {
+		finish(ops, errors.New("the node has left the cluster"), false)
+		return nil
+	}
+	finish(ops, withoutArguments(err), !didNotRun(err))
+	return nil
+}
+
+// finish gives each operation the same error.
+func finish(ops []Op, err error, inDoubt bool) {
+	a := &Answer{Err: err, InDoubt: inDoubt}
+	for _, op := range ops {
+		op.Done(a)
+	}
+}
