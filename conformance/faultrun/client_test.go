@@ -10,11 +10,13 @@ import (
 	"io"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/redis/go-redis/v9/logging"
 	"golang.org/x/sys/unix"
 
@@ -25,12 +27,18 @@ import (
 const (
 	// clientEnv holds a job, and makes the test binary a client.
 	clientEnv = "LEASEHOLD_FAULTRUN_CLIENT"
-	// longestLease is the shortest with which a waiter starts work on an offer.
-	longestLease = 3 * time.Second
+	// shortLease is the shortest with which a waiter starts work on an offer.
+	shortLease   = 3 * time.Second
+	defaultLease = 30 * time.Second
 	// A client's quick goroutines make the operations. Its slow ones have names
-	// of their own, and hold them through renewals and faults.
-	quickWorkers, slowWorkers = 10, 6
-	readers, permits          = 1000, 3
+	// of their own, and hold them through renewals and faults. Its lasting ones
+	// do that with the default lease.
+	quickWorkers, slowWorkers, lastingWorkers = 10, 4, 8
+	// A killed client's default leases block their names for long, so the
+	// lasting goroutines move on to new names this often.
+	era = 15 * time.Second
+
+	readers, permits = 1000, 3
 )
 
 // A job is what a client process is to do, until its standard input ends.
@@ -44,13 +52,19 @@ type job struct {
 // A report is one line of a client's output.
 type report struct {
 	// Hold numbers a hold, of which each report replaces the one before.
-	Hold          int64         `json:",omitempty"`
-	Names         []string      `json:",omitempty"`
-	Weight, Size  int           `json:",omitempty"`
-	Token         int64         `json:",omitempty"`
-	Start, End    time.Duration `json:",omitempty"`
-	Outcome, Flaw string        `json:",omitempty"` // to count; to fail the run
-	Error         string        `json:",omitempty"`
+	Hold         int64    `json:",omitempty"`
+	Names        []string `json:",omitempty"`
+	Weight, Size int      `json:",omitempty"`
+	Token        int64    `json:",omitempty"`
+	// End is the end of the lease, or the call of Unlock if that came first.
+	// Alive is when the hold's context was last seen alive.
+	Start, End, Alive time.Duration `json:",omitempty"`
+
+	Outcome, Flaw string `json:",omitempty"` // to count; to fail the run
+	Error         string `json:",omitempty"`
+
+	Probe string   `json:",omitempty"`
+	Down  downtime `json:",omitzero"`
 }
 
 // now reads the monotonic clock that all processes share.
@@ -87,7 +101,9 @@ const mutexes = 6
 
 type client struct {
 	job
+	rdb   redis.UniversalClient // of a quorum, the first
 	locks *leasehold.Client
+	pulse pulse
 	holds atomic.Int64
 }
 
@@ -98,18 +114,25 @@ func runClient(text string) error {
 	if err != nil {
 		return err
 	}
-	opts := []leasehold.Option{leasehold.WithLease(longestLease)}
+	var opts []leasehold.Option
 	if c.NoReplicas {
 		opts = append(opts, leasehold.WithReplicas(0))
 	}
-	if c.locks, err = rig.Open(c.Access.Redis(), opts...); err != nil {
+	rdbs := c.Access.Redis()
+	c.rdb = rdbs[0]
+	if c.locks, err = rig.Open(rdbs, opts...); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	var workers sync.WaitGroup
-	for i := range quickWorkers + slowWorkers {
-		w := worker{client: &c, rng: rand.New(rand.NewPCG(c.Seed, uint64(i))), slow: i >= quickWorkers}
+	for i, pace := range slices.Concat(
+		slices.Repeat([]string{"quick"}, quickWorkers), slices.Repeat([]string{"slow"}, slowWorkers), slices.Repeat([]string{"lasting"}, lastingWorkers),
+	) {
+		w := worker{client: &c, rng: rand.New(rand.NewPCG(c.Seed, uint64(i+1))), pace: pace}
 		workers.Go(func() { w.run(ctx) })
+	}
+	for _, job := range []func(context.Context){c.pulse.beat, c.probeLock, c.probeSetNX} {
+		workers.Go(func() { job(ctx) })
 	}
 	_, err = io.Copy(io.Discard, os.Stdin)
 	stop()
@@ -141,7 +164,7 @@ func failed(call string, err error, allowed ...error) {
 type worker struct {
 	*client
 	rng  *rand.Rand
-	slow bool
+	pace string
 }
 
 func pick[T any](rng *rand.Rand, from ...T) T { return from[rng.IntN(len(from))] }
@@ -149,15 +172,20 @@ func pick[T any](rng *rand.Rand, from ...T) T { return from[rng.IntN(len(from))]
 func upTo(rng *rand.Rand, d time.Duration) time.Duration { return time.Duration(rng.Int64N(int64(d))) }
 
 func (w *worker) run(ctx context.Context) {
-	names, work, pause := targets(w.Access.Topology, "quick"), 2*time.Millisecond, 2*w.Pause
-	if w.slow {
-		names, work, pause = targets(w.Access.Topology, "slow"), 4*time.Second, 100*time.Millisecond
-	}
 	for ctx.Err() == nil {
-		if !w.slow && w.Access.Topology != rig.Quorum && w.rng.IntN(50) == 0 {
-			w.latch(ctx)
-		} else {
-			w.turn(ctx, names, upTo(w.rng, work))
+		names, pause := targets(w.Access.Topology, w.pace), 100*time.Millisecond
+		lease := pick(w.rng, shortLease, shortLease, time.Second)
+		switch w.pace {
+		case "lasting":
+			w.turn(ctx, targets(w.Access.Topology, fmt.Sprint(w.pace, int64(now()/era))), leasehold.AutoRenew, upTo(w.rng, era))
+		case "slow":
+			w.turn(ctx, names, lease, upTo(w.rng, 4*time.Second))
+		default:
+			if pause = 2 * w.Pause; w.Access.Topology != rig.Quorum && w.rng.IntN(50) == 0 {
+				w.latch(ctx)
+			} else {
+				w.turn(ctx, names, lease, upTo(w.rng, 2*time.Millisecond))
+			}
 		}
 		time.Sleep(upTo(w.rng, pause))
 	}
@@ -195,9 +223,9 @@ func (w *worker) choose(names []target, opts ...leasehold.LockOption) (try tryLo
 }
 
 // turn locks, works and unlocks once.
-func (w *worker) turn(running context.Context, names []target, work time.Duration) {
+func (w *worker) turn(running context.Context, names []target, lease, work time.Duration) {
 	var opts []leasehold.LockOption
-	if w.rng.IntN(2) == 0 {
+	if w.rng.IntN(4) > 0 {
 		opts = append(opts, leasehold.Renewed())
 	}
 	try, r := w.choose(names, opts...)
@@ -208,7 +236,7 @@ func (w *worker) turn(running context.Context, names []target, work time.Duratio
 		defer cancel()
 	}
 	wait := pick(w.rng, 0, 100*time.Millisecond, time.Second, 4*time.Second)
-	ctx, h, err := try(ctx, wait, pick(w.rng, leasehold.AutoRenew, leasehold.AutoRenew, time.Second))
+	ctx, h, err := try(ctx, wait, lease)
 	if err != nil {
 		failed("lock", err, leasehold.ErrBusy)
 		return
@@ -217,14 +245,23 @@ func (w *worker) turn(running context.Context, names []target, work time.Duratio
 
 	r.Hold, r.Token, r.Start = w.holds.Add(1), h.Token(), now()
 	// promised notes how long the hold lasts, and reports whether that is still
-	// ahead. It takes no notice of a loss: what was promised must be kept.
+	// ahead. What was promised must be kept until the holder is told otherwise, or
+	// until a server loses it, which only the run knows.
+	var told report
 	promised := func() bool {
 		at := now()
-		if until := h.Until(); !until.IsZero() {
-			if end := at + time.Until(until); end > max(r.End+time.Millisecond, r.Start) {
-				r.End = end
-				tell(r)
-			}
+		if ctx.Err() == nil && w.pulse.awakeSince(at) {
+			r.Alive = at
+		}
+		if h.Err() != nil {
+			// The Client may have given the lock back before this goroutine ran.
+			r.End = min(r.End, max(r.Alive, at-missedPulse))
+		} else if until := h.Until(); !until.IsZero() {
+			r.End = max(r.End, at+time.Until(until))
+		}
+		if r.End > r.Start && ((r.End-told.End).Abs() > time.Millisecond || r.Alive > told.Alive+250*time.Millisecond) {
+			told = r
+			tell(r)
 		}
 		return at < r.End
 	}
@@ -233,9 +270,9 @@ func (w *worker) turn(running context.Context, names []target, work time.Duratio
 	}
 	switch n := w.rng.IntN(20); {
 	case n == 0:
-		failed("extend", h.Extend(ctx, longestLease), leasehold.ErrLost)
+		failed("extend", h.Extend(ctx, shortLease), leasehold.ErrLost)
 	case n == 1 && r.Size != permits:
-		_, inner, err := try(ctx, 0, leasehold.AutoRenew)
+		_, inner, err := try(ctx, 0, lease)
 		if err == nil {
 			err = inner.Unlock()
 		}

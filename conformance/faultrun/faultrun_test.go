@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"regexp"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/leasehold/leasehold/conformance/internal/history"
 	"github.com/leasehold/leasehold/conformance/internal/rig"
@@ -23,6 +25,7 @@ import (
 var (
 	seed = flag.Uint64("seed", 1, "what the faults and the clients' choices follow from")
 	soak = flag.Float64("soak", 0, "run until there are this many times a million operations and 200 faults")
+	only = flag.String("faults", "", "inflict only the faults whose names match this `regexp`")
 )
 
 func TestMain(m *testing.M) {
@@ -53,11 +56,13 @@ func TestFaultRun(t *testing.T) {
 	for topology, start := range map[rig.Topology]func(*testing.T) (*run, []fault){
 		rig.Sentinel: func(t *testing.T) (*run, []fault) {
 			w := rig.NewWatched(t)
+			w.AddSpare()
 			r := newRun(t, job{Access: w.Access()}, w.Servers(), w.Settle)
 			return r, r.sentinelFaults(w)
 		},
 		rig.Cluster: func(t *testing.T) (*run, []fault) {
 			c := rig.NewSharded(t)
+			c.AddSpare()
 			r := newRun(t, job{Access: c.Access()}, c.Servers(), c.Settle)
 			return r, r.clusterFaults(c)
 		},
@@ -73,7 +78,12 @@ func TestFaultRun(t *testing.T) {
 			r, deck := start(t)
 			// The history is worth checking even if the run stops short.
 			defer all.verify(r, topology)
-			deck = append(deck, r.clientFaults()...)
+			chosen, err := regexp.Compile(*only)
+			require.NoError(t, err)
+			deck = slices.DeleteFunc(append(deck, r.clientFaults()...), func(f fault) bool { return !chosen.MatchString(f.name) })
+			if len(deck) == 0 {
+				t.Skip("-faults matches none of this topology's")
+			}
 			var counted int64
 			for round := 0; round == 0 || !all.enough(); round++ {
 				for _, f := range some(r, len(deck), deck) {
@@ -92,8 +102,8 @@ func TestFaultRun(t *testing.T) {
 	}
 }
 
-// The run can fail: it catches clients that do not wait for the replica.
-func TestStalledReplicaIsCaughtWithoutAcknowledgement(t *testing.T) {
+// The run can fail: it catches clients that take no notice of replicas.
+func TestStalledReplicaIsCaughtWithoutProtection(t *testing.T) {
 	t.Parallel()
 	for topology, start := range map[rig.Topology]func(*testing.T) rig.Replicated{
 		rig.Sentinel: func(t *testing.T) rig.Replicated { return rig.NewWatched(t) },
@@ -107,7 +117,7 @@ func TestStalledReplicaIsCaughtWithoutAcknowledgement(t *testing.T) {
 			for range 10 {
 				r.inflict(r.stalledReplica(d))
 				r.stop()
-				violations := history.Check(r.holds)
+				violations := history.Check(r.history())
 				if i := slices.IndexFunc(violations, history.Violation.Overlap); i >= 0 {
 					t.Logf("caught on %d names, such as %v", len(violations), violations[i])
 					return
@@ -135,6 +145,7 @@ type row struct {
 	operations         int64
 	faults, violations int
 	slowest            time.Duration
+	lock, setNX        downtime // of one client, on average
 }
 
 func (a *totals) enough() bool {
@@ -146,7 +157,7 @@ func (a *totals) verify(r *run, topology rig.Topology) {
 	for _, s := range r.seats {
 		r.kill(s)
 	}
-	violations := history.Check(r.holds)
+	violations := history.Check(r.history())
 	for _, v := range violations {
 		r.t.Errorf("violation on %v", v)
 	}
@@ -154,6 +165,11 @@ func (a *totals) verify(r *run, topology rig.Topology) {
 	r.assertEveryKeyExpires()
 
 	figures := row{topology: topology, operations: r.operations.Load(), violations: len(violations), slowest: r.slowest}
+	mean := func(d downtime) downtime {
+		seats := time.Duration(len(r.seats))
+		return downtime{d.Failed / seats, d.Delayed / seats}
+	}
+	figures.lock, figures.setNX = mean(r.down[lockProbe]), mean(r.down[setNXProbe])
 	for _, name := range slices.Sorted(maps.Keys(r.faults)) {
 		r.t.Logf("%7d times: %s", r.faults[name], name)
 		figures.faults += r.faults[name]
@@ -169,14 +185,23 @@ func (a *totals) verify(r *run, topology rig.Topology) {
 func (a *totals) print(took time.Duration) {
 	sum := row{topology: "all"}
 	for _, r := range a.rows {
-		sum = row{sum.topology, sum.operations + r.operations, sum.faults + r.faults, sum.violations + r.violations, max(sum.slowest, r.slowest)}
+		sum = row{
+			sum.topology, sum.operations + r.operations, sum.faults + r.faults, sum.violations + r.violations,
+			max(sum.slowest, r.slowest), sum.lock.plus(r.lock), sum.setNX.plus(r.setNX),
+		}
 	}
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', tabwriter.AlignRight)
-	fmt.Fprintln(table, "topology\toperations\tfaults\tviolations\tslowest recovery\t")
+	fmt.Fprintln(table, "topology\toperations\tfaults\tviolations\tslowest recovery\tTryLock failed\tdelayed\tSET NX failed\tdelayed\t")
 	for _, r := range append(a.rows, sum) {
-		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t%.1f s\t\n", r.topology, r.operations, r.faults, r.violations, r.slowest.Seconds())
+		fmt.Fprintf(table, "%s\t%d\t%d\t%d\t", r.topology, r.operations, r.faults, r.violations)
+		for _, d := range []time.Duration{r.slowest, r.lock.Failed, r.lock.Delayed, r.setNX.Failed, r.setNX.Delayed} {
+			fmt.Fprintf(table, "%.1f s\t", d.Seconds())
+		}
+		fmt.Fprintln(table)
 	}
 	_ = table.Flush()
 	fmt.Printf("Seed %d, %v. An operation is a grant or a release in the checked history.\n"+
-		"Recovery lasts from mending a fault until the servers have settled and all clients and names make progress.\n", *seed, took.Round(time.Second))
+		"Recovery lasts from mending a fault until the servers have settled and all clients and names make progress.\n"+
+		"Failed and delayed are the time that a client spent in calls for a free name that failed, or that took over a second.\n"+
+		"On a quorum, SET NX goes to the first server.\n", *seed, took.Round(time.Second))
 }

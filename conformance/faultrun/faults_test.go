@@ -18,11 +18,14 @@ import (
 // deployment should work meanwhile, it demands progress before mending.
 type fault struct {
 	name    string
+	loses   bool // whether a server may lose grants that it has made
 	inflict func()
 }
 
+const keeps, loses = false, true
+
 // outage is how long a fault may last: some leases run out in it, and some not.
-const outage = longestLease * 4 / 3
+const outage = shortLease * 4 / 3
 
 // some returns n of from, in a seeded order.
 func some[T any](r *run, n int, from []T) []T {
@@ -82,21 +85,21 @@ func (r *run) linked() *seat { return pick(r.rng, r.seats[1:]...) }
 
 func (r *run) clientFaults() []fault {
 	return []fault{
-		{"kill a client", func() {
+		{"kill a client", keeps, func() {
 			seats := some(r, len(r.seats), r.seats)
 			r.kill(seats[0])
 			r.progress(seats[1:]...)
 			r.start(seats[0])
 		}},
-		{"freeze a client", func() {
+		{"freeze a client", keeps, func() {
 			s := pick(r.rng, r.seats...)
 			r.signal(s, syscall.SIGSTOP)
 			r.endure(func() { r.signal(s, syscall.SIGCONT) })
 		}},
-		{"cut off a client", func() {
+		{"cut off a client", keeps, func() {
 			r.endure(r.cutOff(r.linked(), pick(r.rng, faultlink.Requests, faultlink.Replies, faultlink.Both), r.servers...))
 		}},
-		{"reset connections, again and again", func() {
+		{"reset connections, again and again", keeps, func() {
 			for range 20 {
 				for _, link := range r.linked().links {
 					link.Cut()
@@ -107,12 +110,6 @@ func (r *run) clientFaults() []fault {
 	}
 }
 
-// A partitioned deployment can have a primary cut off from those that watch it.
-type partitioned interface {
-	rig.Replicated
-	Isolate(rig.Shard) (rejoin func())
-}
-
 // key returns that of a quick name, as Mutex.Key does.
 func key(t target) string { return "lock:{" + t.name + "}" }
 
@@ -120,8 +117,12 @@ func (r *run) shard(d rig.Replicated) rig.Shard { return d.Shard(key(pick(r.rng,
 
 // stalledReplica loses whatever the primary has granted without the replica.
 func (r *run) stalledReplica(d rig.Replicated) fault {
-	return fault{"stall a replica, then promote it", func() {
+	return fault{"stall a replica, then promote it", loses, func() {
 		s := r.shard(d)
+		// Sentinels would choose a spare that has kept up. A cluster promotes the one that it is told to.
+		if _, sharded := d.(*rig.Sharded); sharded && r.toss() {
+			s = s.WithoutSpare()
+		}
 		resume := d.Stall(s)
 		r.linger(outage)
 		d.Promote(s)
@@ -130,7 +131,7 @@ func (r *run) stalledReplica(d rig.Replicated) fault {
 	}}
 }
 
-func (r *run) replicaFaults(d partitioned) []fault {
+func (r *run) replicaFaults(d rig.Divisible) []fault {
 	failOver := func(down func(...*testredis.Server) func()) func() {
 		return func() {
 			s := r.shard(d)
@@ -142,9 +143,9 @@ func (r *run) replicaFaults(d partitioned) []fault {
 	}
 	return []fault{
 		r.stalledReplica(d),
-		{"kill a primary", failOver(r.killServers)},
-		{"freeze a primary", failOver(r.freezeServers)},
-		{"kill a primary while a client is frozen", func() {
+		{"kill a primary", loses, failOver(r.killServers)},
+		{"freeze a primary", loses, failOver(r.freezeServers)},
+		{"kill a primary while a client is frozen", loses, func() {
 			s, seats := r.shard(d), some(r, len(r.seats), r.seats)
 			r.signal(seats[0], syscall.SIGSTOP)
 			restart := r.killServers(s.Primary)
@@ -153,26 +154,40 @@ func (r *run) replicaFaults(d partitioned) []fault {
 			restart()
 			r.signal(seats[0], syscall.SIGCONT)
 		}},
-		{"kill or freeze a replica", func() { r.endure(pick(r.rng, r.killServers, r.freezeServers)(r.shard(d).Replica)) }},
-		{"cut off a primary with one client", func() {
-			s := r.shard(d)
-			rejoin, resume := d.Isolate(s), d.Stall(s)
-			others := slices.DeleteFunc(d.Servers(), func(other *testredis.Server) bool { return other == s.Primary })
-			seats := some(r, 2, r.seats[1:])
-			mendInside, mendOutside := r.cutOff(seats[0], faultlink.Both, others...), r.cutOff(seats[1], faultlink.Both, s.Primary)
-			d.AwaitPromotion(s)
-			resume()
+		{"kill or freeze replicas", keeps, func() {
+			mend := pick(r.rng, r.killServers, r.freezeServers)(some(r, 1+r.rng.IntN(2), r.shard(d).Replicas())...)
 			r.linger(outage)
+			r.progress(r.seats...)
+			mend()
+		}},
+		{"cut the network in two, with clients on both sides", loses, func() {
+			s := r.shard(d)
+			inside, outside := rig.Sides(d, s)
+			seats := some(r, 2, r.seats[1:])
+			var mendInside, mendOutside func()
+			heal := rig.Partition(d, s, func() {
+				mendInside, mendOutside = r.cutOff(seats[0], faultlink.Both, outside...), r.cutOff(seats[1], faultlink.Both, inside...)
+				// go-redis never gives up on a sentinel that is only silent.
+				for _, sentinel := range inside[1:] {
+					seats[1].links[sentinel].Refuse()
+					seats[1].links[sentinel].Cut()
+				}
+			})
+			r.linger(4 * outage) // well beyond a grace
+			heal()
 			mendInside()
 			mendOutside()
-			rejoin()
 		}},
 	}
 }
 
 func (r *run) sentinelFaults(w *rig.Watched) []fault {
 	return append(r.replicaFaults(w),
-		fault{"fail over by command, as a client restarts", func() {
+		fault{"fail over by command", loses, func() {
+			w.Promote(w.Shard(""))
+			r.progress(r.seats...) // while the old primary is still writable
+		}},
+		fault{"fail over by command, as a client restarts", loses, func() {
 			s, restarted := w.Shard(""), pick(r.rng, r.seats...)
 			r.kill(restarted)
 			w.Depose(s)
@@ -180,7 +195,7 @@ func (r *run) sentinelFaults(w *rig.Watched) []fault {
 			w.AwaitSuccessor(s)
 			r.linger(outage)
 		}},
-		fault{"kill or freeze a sentinel", func() {
+		fault{"kill or freeze a sentinel", keeps, func() {
 			mend := pick(r.rng, r.killServers, r.freezeServers)(pick(r.rng, w.Sentinels...))
 			r.progress(r.seats...)
 			r.endure(mend)
@@ -208,9 +223,9 @@ func (r *run) clusterFaults(c *rig.Sharded) []fault {
 		}
 	}
 	return append(r.replicaFaults(c),
-		fault{"fail over by command", func() { require.NoError(r.t, c.Failover(r.shard(c).Replica)) }},
-		fault{"move slots", func() { finish(begin(4)) }},
-		fault{"leave slots half moved", func() {
+		fault{"fail over by command", keeps, func() { require.NoError(r.t, c.Failover(pick(r.rng, r.shard(c).Replicas()...))) }},
+		fault{"move slots", keeps, func() { finish(begin(4)) }},
+		fault{"leave slots half moved", keeps, func() {
 			migrations := begin(4)
 			for _, m := range migrations {
 				keys, err := m.Remaining()
@@ -229,31 +244,24 @@ func (r *run) clusterFaults(c *rig.Sharded) []fault {
 }
 
 func (r *run) quorumFaults() []fault {
-	// A server that restarts empty must stay away for the longest lease.
-	kill := func(n int) func() {
-		restart, back := r.killServers(some(r, n, r.servers)...), time.After(longestLease)
-		return func() {
-			<-back
-			restart()
-		}
-	}
+	kill := func(n int) func() { return r.killServers(some(r, n, r.servers)...) }
 	freeze := func(n int) func() { return r.freezeServers(some(r, n, r.servers)...) }
 	survive := func(mend func()) {
 		r.progress(r.seats...)
 		r.endure(mend)
 	}
 	return []fault{
-		{"kill a minority", func() { survive(kill(1 + r.rng.IntN(2))) }},
-		{"freeze a minority", func() { survive(freeze(1 + r.rng.IntN(2))) }},
-		{"kill a majority", func() { kill(3)() }},
-		{"freeze a majority", func() { r.endure(freeze(3)) }},
-		{"leave two clients one server in common", func() {
+		{"kill a minority", loses, func() { survive(kill(1 + r.rng.IntN(2))) }},
+		{"freeze a minority", keeps, func() { survive(freeze(1 + r.rng.IntN(2))) }},
+		{"kill a majority", loses, func() { pick(r.rng, r.endure, func(restart func()) { restart() })(kill(3)) }},
+		{"freeze a majority", keeps, func() { r.endure(freeze(3)) }},
+		{"leave two clients one server in common", keeps, func() {
 			order := some(r, 4, r.servers)
 			mendB, mendC := r.cutOff(r.seats[1], faultlink.Both, order[:2]...), r.cutOff(r.seats[2], faultlink.Both, order[2:]...)
 			survive(mendB)
 			mendC()
 		}},
-		{"slow each link by another amount", func() {
+		{"slow each link by another amount", keeps, func() {
 			var links []*faultlink.Link
 			for _, s := range r.seats[1:] {
 				for _, server := range r.servers {

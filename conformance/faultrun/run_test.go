@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"math"
 	"math/rand/v2"
 	"os"
 	"os/exec"
@@ -39,14 +40,38 @@ type run struct {
 	settle  func()
 	faults  map[string]int
 	slowest time.Duration // from the end of a fault to progress
+	losses  []span        // the faults in which a server may have lost grants
 	// operations counts the grants and releases in the history, a hold of
 	// several names once.
 	operations atomic.Int64
 
 	mu       sync.Mutex // guards the rest, and each seat's granted and outage
-	holds    []history.Hold
+	holds    []reported
+	down     map[string]downtime // by probe, summed over the seats
 	outcomes map[string]int
 	flaws    []string
+}
+
+type span struct{ from, to time.Duration }
+
+// A reported hold lasts as long as it was promised, and its context was alive at least until alive.
+type reported struct {
+	history.Hold
+	alive time.Duration
+}
+
+// history returns the holds as they must not overlap. A promise holds until a
+// server loses data, and from then on only for as long as its context is alive.
+func (r *run) history() (holds []history.Hold) {
+	for _, h := range r.holds {
+		if i := slices.IndexFunc(r.losses, func(loss span) bool { return loss.to > h.Start }); i >= 0 {
+			h.End = min(h.End, max(h.alive, r.losses[i].from))
+		}
+		if h.End >= h.Start {
+			holds = append(holds, h.Hold)
+		}
+	}
+	return holds
 }
 
 // A seat is a place for one client process at a time. The first reaches the
@@ -69,7 +94,7 @@ func newRun(t *testing.T, j job, servers []*testredis.Server, settle func()) *ru
 	r := &run{
 		t: t, rng: rand.New(rand.NewPCG(*seed, uint64(len(j.Access.Topology)))), began: now(),
 		servers: servers, names: targets(j.Access.Topology, "quick"), settle: settle,
-		faults: map[string]int{}, outcomes: map[string]int{},
+		faults: map[string]int{}, outcomes: map[string]int{}, down: map[string]downtime{},
 	}
 	j.Pause, _ = pace()
 	for i, name := range []string{"a", "b", "c"} {
@@ -120,6 +145,8 @@ func (r *run) listen(s *seat, process string, stdout io.Reader) {
 			return
 		case in.Flaw != "":
 			r.flaws = append(r.flaws, fmt.Sprintf("%s at %v: %s", process, now()-r.began, in.Flaw))
+		case in.Probe != "":
+			r.down[in.Probe] = r.down[in.Probe].plus(in.Down)
 		case in.Outcome != "":
 			r.outcomes[in.Outcome]++
 			if strings.HasSuffix(in.Outcome, leasehold.ErrUnavailable.Error()) {
@@ -127,17 +154,17 @@ func (r *run) listen(s *seat, process string, stdout io.Reader) {
 			}
 		case known:
 			for i := range in.Names {
-				r.holds[place+i].End = in.End - r.began
+				r.holds[place+i].End, r.holds[place+i].alive = in.End-r.began, in.Alive-r.began
 			}
 		default:
 			places[in.Hold] = len(r.holds)
 			r.operations.Add(2)
 			for _, name := range in.Names {
 				s.granted[name] = in.Start
-				r.holds = append(r.holds, history.Hold{
+				r.holds = append(r.holds, reported{history.Hold{
 					Name: name, Owner: process, Weight: in.Weight, Size: in.Size, Token: in.Token,
 					Start: in.Start - r.began, End: in.End - r.began,
-				})
+				}, in.Alive - r.began})
 			}
 		}
 		r.mu.Unlock()
@@ -198,11 +225,18 @@ func (r *run) progress(seats ...*seat) {
 // inflict runs one fault to its end, and sees the clients recover.
 func (r *run) inflict(f fault) {
 	r.t.Logf("%8.3fs %s", (now() - r.began).Seconds(), f.name)
+	if f.loses {
+		// The stretch stays open if the run stops short in it.
+		r.losses = append(r.losses, span{now() - r.began, math.MaxInt64})
+	}
 	f.inflict()
 	r.faults[f.name]++
 	mended := now()
 	r.settle()
 	r.progress(r.seats...)
+	if f.loses {
+		r.losses[len(r.losses)-1].to = now() - r.began
+	}
 	r.slowest = max(r.slowest, now()-mended)
 	_, rest := pace()
 	r.linger(rest)
@@ -227,14 +261,17 @@ func (r *run) stop() {
 	}
 }
 
+// assertEveryKeyExpires passes over the record of who the primary is.
 func (r *run) assertEveryKeyExpires() {
 	if r.t.Failed() {
 		return // a server may still be down
 	}
 	for _, s := range r.servers {
-		// This reads "keys=9,expires=9,...", or nothing on a sentinel or an empty server.
-		if counts := strings.Split(rig.Info(s, "keyspace", "db0"), ","); len(counts) > 1 {
-			assert.Equal(r.t, strings.TrimPrefix(counts[0], "keys="), strings.TrimPrefix(counts[1], "expires="), "keys, and those that expire")
+		var keys, expiring int
+		// A sentinel or an empty server has no such line.
+		if _, err := fmt.Sscanf(rig.Info(s, "keyspace", "db0"), "keys=%d,expires=%d", &keys, &expiring); err == nil {
+			records := rig.Admin(s).Keys(r.t.Context(), "lock:leasehold-primary:*").Val()
+			assert.LessOrEqual(r.t, keys-expiring, len(records), "keys that never expire")
 		}
 	}
 }
