@@ -39,6 +39,7 @@ func TestHoldsAndWaitersLiveThroughFailover(t *testing.T) {
 				opened := awaitLatch(t, a, b, "latch")
 
 				s := d.Shard(oneSlot)
+				awaitDurable(t, s)
 				failOver(t, d, s)
 
 				awaitInbox(t, s.Replica, "")
@@ -74,7 +75,8 @@ func subscribers(t *testing.T, s *testredis.Server) (ids []string) {
 	list, err := rig.Admin(s).Do(t.Context(), "client", "list", "type", "pubsub").Text()
 	require.NoError(t, err)
 	for line := range strings.Lines(list) {
-		if !strings.Contains(line, "name=sentinel-") {
+		// A Client that listens to the sentinels does so by pattern.
+		if !strings.Contains(line, "name=sentinel-") && !strings.Contains(line, " sub=0 ") {
 			ids = append(ids, strings.Fields(line)[0])
 		}
 	}
@@ -125,6 +127,7 @@ func TestInboxFollowsASentinelFailover(t *testing.T) {
 	awaitInbox(t, s.Primary, "")
 	// Demoting it would close the old connection, whatever the Client does.
 	rig.Do(t, s.Primary, "acl", "setuser", "default", "-multi", "-slaveof", "-replicaof", "-client")
+	awaitDurable(t, s)
 	d.Promote(s)
 	awaitInbox(t, s.Replica, "")
 	assert.Equal(t, "master", rig.Info(s.Primary, "replication", "role"))

@@ -28,19 +28,42 @@ const defaultLease = 30 * time.Second
 // oneSlot as a prefix puts every lock on the shard that has this key.
 const oneSlot = "{one}:"
 
+var inOneSlot = leasehold.WithPrefix(oneSlot)
+
+// defaultTimeout undoes the rig's longer one, which would hide a call that times out in a grace.
+var defaultTimeout = leasehold.WithTimeout(2 * time.Second)
+
+// recordStem follows the prefix in the keys that say which server is the primary.
+const recordStem = "leasehold-primary:"
+
+var replicated = map[rig.Topology]func(*testing.T) rig.Replicated{
+	rig.Plain:    func(t *testing.T) rig.Replicated { return rig.NewPair(t) },
+	rig.Sentinel: func(t *testing.T) rig.Replicated { return rig.NewWatched(t) },
+	rig.Cluster:  func(t *testing.T) rig.Replicated { return rig.NewSharded(t) },
+}
+
 // onEachReplicated runs test through a plain, a failover and a cluster client.
 func onEachReplicated(t *testing.T, test func(*testing.T, rig.Replicated)) {
 	t.Parallel()
-	for topology, start := range map[rig.Topology]func(*testing.T) rig.Replicated{
-		rig.Plain:    func(t *testing.T) rig.Replicated { return rig.NewPair(t) },
-		rig.Sentinel: func(t *testing.T) rig.Replicated { return rig.NewWatched(t) },
-		rig.Cluster:  func(t *testing.T) rig.Replicated { return rig.NewSharded(t) },
-	} {
+	for topology, start := range replicated {
 		t.Run(string(topology), func(t *testing.T) {
 			t.Parallel()
 			test(t, start(t))
 		})
 	}
+}
+
+// onOneAndOnAQuorum runs test on servers with no replica, with the kinds of lock that they offer.
+func onOneAndOnAQuorum(t *testing.T, test func(*testing.T, []*testredis.Server, []kind)) {
+	t.Parallel()
+	t.Run("one server", func(t *testing.T) {
+		t.Parallel()
+		test(t, rig.Independent(t, 1), kinds)
+	})
+	t.Run("quorum", func(t *testing.T) {
+		t.Parallel()
+		test(t, rig.Independent(t, 3), quorumKinds)
+	})
 }
 
 // A locker takes one kind of lock, with AutoRenew.
@@ -74,12 +97,18 @@ func permits(ctx context.Context, c *leasehold.Client, name string, wait time.Du
 type kind struct {
 	name        string
 	hold, rival locker
+	held, asked int // how much of the whole lock each of the two takes
 }
 
+const whole = 99
+
 var (
-	quorumKinds = []kind{{"mutex", mutex, mutex}, {"multi", multi, multi}}
+	quorumKinds = []kind{{"mutex", mutex, mutex, whole, whole}, {"multi", multi, multi, whole, whole}}
 	kinds       = append([]kind{
-		{"fenced", fenced, fenced}, {"writer", writer, reader}, {"reader", reader, writer}, {"permits", permits, permits},
+		{"fenced", fenced, fenced, whole, whole},
+		{"writer", writer, reader, whole, 1},
+		{"reader", reader, writer, 1, whole},
+		{"permits", permits, permits, whole * 2 / 3, whole * 2 / 3},
 	}, quorumKinds...)
 )
 
@@ -217,6 +246,14 @@ func awaitRenewal(t *testing.T, lease time.Duration, contests []contest) {
 	}
 }
 
+// awaitDurable returns once the holders have had time to learn that the replica
+// has their grants. Until then, a primary that falls silent ends their holds.
+func awaitDurable(t *testing.T, s rig.Shard) {
+	t.Helper()
+	require.NoError(t, s.Primary.AwaitReplica())
+	time.Sleep(3 * time.Second)
+}
+
 // handOff checks that each waiter is still out, and enters once the holder unlocks.
 func handOff(t *testing.T, contests []contest) {
 	t.Helper()
@@ -235,7 +272,7 @@ func handOff(t *testing.T, contests []contest) {
 	}
 }
 
-// awaitNoLocks waits until no server has a key, but for notes, token counters and
+// awaitNoLocks waits until no server has a key, but for records, token counters and
 // tombstones, which outlive a lock by design. It gives up well within
 // defaultLease, so a grant that merely lapses does not pass.
 func awaitNoLocks(t *testing.T, servers ...*testredis.Server) {
@@ -245,7 +282,7 @@ func awaitNoLocks(t *testing.T, servers ...*testredis.Server) {
 			keys, err := rig.Admin(s).Keys(t.Context(), "*").Result()
 			assert.NoError(c, err)
 			assert.Empty(c, slices.DeleteFunc(keys, func(key string) bool {
-				return strings.HasSuffix(key, ":token") || strings.Contains(key, "leasehold-alone:") ||
+				return strings.HasSuffix(key, ":token") || strings.Contains(key, recordStem) ||
 					rig.Admin(s).Get(t.Context(), key).Val() == "x"
 			}))
 		}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"slices"
 	"strconv"
-	"strings"
 	"testing"
 	"time"
 
@@ -13,15 +12,15 @@ import (
 
 	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/conformance/internal/rig"
-	"github.com/leasehold/leasehold/internal/testredis"
 )
 
-var inOneSlot = leasehold.WithPrefix(oneSlot)
+// strict counts a grant or a renewal only once a replica has acknowledged it.
+var strict = leasehold.WithReplicas(1)
 
-func TestStalledReplicaThenPromotion(t *testing.T) {
+func TestWithReplicasAStalledReplicaRefusesGrants(t *testing.T) {
 	onEachReplicated(t, func(t *testing.T, d rig.Replicated) {
 		s := d.Shard(oneSlot)
-		clients := []*leasehold.Client{warm(t, d.Access(), inOneSlot), d.Access().Client(t, inOneSlot)}
+		clients := []*leasehold.Client{warm(t, d.Access(), inOneSlot, strict), d.Access().Client(t, inOneSlot, strict)}
 		unprotected := d.Access().Client(t, inOneSlot, leasehold.WithReplicas(0))
 		resume := d.Stall(s)
 
@@ -48,7 +47,7 @@ func TestStalledReplicaThenPromotion(t *testing.T) {
 
 func TestAcknowledgedHoldOutlivesItsPrimary(t *testing.T) {
 	onEachReplicated(t, func(t *testing.T, d rig.Replicated) {
-		s, a := d.Shard(oneSlot), d.Access().Client(t, inOneSlot, leasehold.WithLease(time.Hour))
+		s, a := d.Shard(oneSlot), d.Access().Client(t, inOneSlot, strict, leasehold.WithLease(time.Hour))
 		for _, k := range kinds {
 			take(t, k.hold, a, k.name)
 		}
@@ -65,8 +64,8 @@ func TestAcknowledgedHoldOutlivesItsPrimary(t *testing.T) {
 func TestUnacknowledgedRenewalDoesNotCount(t *testing.T) {
 	t.Parallel()
 	d := rig.NewPair(t)
-	a := d.Access().Client(t, leasehold.WithLease(5*time.Second))
-	long := take(t, mutex, d.Access().Client(t), "long")
+	a := d.Access().Client(t, strict, leasehold.WithLease(5*time.Second))
+	long := take(t, mutex, d.Access().Client(t, strict), "long")
 	var held []context.Context
 	for _, k := range kinds {
 		ctx, _, err := k.hold(t.Context(), a, k.name, rig.Patience)
@@ -85,11 +84,11 @@ func TestUnacknowledgedRenewalDoesNotCount(t *testing.T) {
 	}
 }
 
-func TestHandOffWaitsForTheReplica(t *testing.T) {
+func TestWithReplicasAHandOffWaitsForTheReplica(t *testing.T) {
 	t.Parallel()
 	d := rig.NewPair(t)
 	s := d.Shard("")
-	contests := contendInQueue(t, "", d.Access().Client(t), d.Access().Client(t))
+	contests := contendInQueue(t, "", d.Access().Client(t, strict), d.Access().Client(t, strict))
 	resume := d.Stall(s)
 	for _, c := range contests {
 		require.NoError(t, c.hold.Unlock(), "a release needs no acknowledgement")
@@ -108,17 +107,6 @@ func TestHandOffWaitsForTheReplica(t *testing.T) {
 	awaitNoLocks(t, s.Primary)
 }
 
-func TestReplicaAddedLaterIsWaitedFor(t *testing.T) {
-	t.Parallel()
-	d := rig.NewPair(t)
-	d.Promote(d.Shard(""))
-	c := warm(t, d.Access())
-	d.Settle()
-	d.Stall(d.Shard(""))
-	time.Sleep(100 * time.Millisecond) // as long as a new replica may go unnoticed
-	assert.ErrorIs(t, try(t, mutex, c, "a"), leasehold.ErrUnavailable)
-}
-
 func TestWithReplicasCounts(t *testing.T) {
 	t.Parallel()
 	d := rig.NewPair(t)
@@ -128,117 +116,57 @@ func TestWithReplicasCounts(t *testing.T) {
 	require.NoError(t, s.Replica.Freeze())
 
 	assert.ErrorIs(t, try(t, mutex, both, "a"), leasehold.ErrUnavailable)
-	take(t, mutex, d.Access().Client(t), "b")
+	take(t, mutex, d.Access().Client(t, strict), "b")
 }
 
-func TestAcknowledgementAddsNoRoundTrip(t *testing.T) {
+func TestReplicaAddsNoRoundTrip(t *testing.T) {
 	t.Parallel()
 	d := rig.NewPair(t)
 	primary := d.Shard("").Primary
-	access, links := d.Access().Linked(t, primary)
-	c := warm(t, access)
-	// A slow moment adds a check of the hold or a new connection, so the least counts.
-	var trips, waits []int
-	for range 20 {
-		before, waited := links[primary].Stats().RoundTrips, calls(primary, "wait")
-		require.NoError(t, c.Mutex("a").Do(t.Context(), rig.Patience, leasehold.AutoRenew, func(context.Context) error { return nil }))
-		trips = append(trips, int(links[primary].Stats().RoundTrips-before))
-		waits = append(waits, calls(primary, "wait")-waited)
+	for wantWaits, opts := range [][]leasehold.Option{nil, {strict}} {
+		access, links := d.Access().Linked(t, primary)
+		c := warm(t, access, opts...)
+		// A slow moment adds a check of the hold or a new connection, so the least counts.
+		var trips, waits []int
+		for range 20 {
+			before, waited := links[primary].Stats().RoundTrips, calls(primary, "wait")
+			require.NoError(t, c.Mutex("a").Do(t.Context(), rig.Patience, leasehold.AutoRenew, func(context.Context) error { return nil }))
+			trips = append(trips, int(links[primary].Stats().RoundTrips-before))
+			waits = append(waits, calls(primary, "wait")-waited)
+		}
+		assert.Equal(t, 2, slices.Min(trips))
+		assert.Equal(t, wantWaits, slices.Min(waits))
 	}
-	assert.Equal(t, 2, slices.Min(trips))
-	assert.Equal(t, 1, slices.Min(waits))
 }
 
-// The ways in which a hosted service withholds a command.
-var denials = map[string]func(t *testing.T, command string) (rig.Shard, rig.Access){
-	"by ACL": func(t *testing.T, command string) (rig.Shard, rig.Access) {
-		p := testredis.NewPair(t)
-		rig.Do(t, p.Primary, "acl", "setuser", "app", "on", ">secret", "~*", "&*", "+@all", "-"+command)
-		a := rig.Direct(p.Primary)
-		a.Username, a.Password = "app", "secret"
-		return rig.Shard{Primary: p.Primary, Replica: p.Replica}, a
+// These calls have no holder to tell of a loss, so they wait for the replica, briefly.
+var callsThatWait = map[string]func(t *testing.T, c *leasehold.Client, name string) error{
+	"MinHold": func(t *testing.T, c *leasehold.Client, name string) error {
+		return c.Mutex(name, leasehold.MinHold(10*time.Millisecond)).Do(t.Context(), time.Second, leasehold.AutoRenew, func(context.Context) error { return nil })
 	},
-	"by renaming": func(t *testing.T, command string) (rig.Shard, rig.Access) {
-		primary := testredis.New(t, "--rename-command", command, "hidden")
-		replica := replicaOf(t, primary)
-		rig.Do(t, primary, "set", "k", "v")
-		rig.Await(t, "the first copy", func() error { return rig.Admin(replica).Get(t.Context(), "k").Err() })
-		rig.Do(t, primary, "del", "k")
-		rig.Await(t, "the stream", func() error { return rig.Want(rig.Admin(replica).Exists(t.Context(), "k").Val() == 0, "k") })
-		return rig.Shard{Primary: primary, Replica: replica}, rig.Direct(primary)
+	"hand-over": func(t *testing.T, c *leasehold.Client, name string) error {
+		_, err := take(t, mutex, c, name).HandOver(t.Context())
+		return err
+	},
+	"latch": func(t *testing.T, c *leasehold.Client, name string) error {
+		_, err := c.Latch(name).TrySet(t.Context(), 1, time.Minute)
+		return err
 	},
 }
 
-func onEachDenial(t *testing.T, command string, test func(*testing.T, rig.Shard, rig.Access)) {
+func TestCallsThatWaitForTheReplicaGoOnWithoutIt(t *testing.T) {
 	t.Parallel()
-	for name, start := range denials {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			s, access := start(t, command)
-			test(t, s, access)
-		})
+	d := rig.NewPair(t)
+	s, c := d.Shard(""), warm(t, d.Access())
+	for name, call := range callsThatWait {
+		before := calls(s.Primary, "wait")
+		require.NoError(t, call(t, c, name))
+		assert.Greater(t, calls(s.Primary, "wait"), before, name)
 	}
-}
-
-// cycle takes and releases every kind of lock, over several looks at the replicas.
-func cycle(t *testing.T, c *leasehold.Client) {
-	t.Helper()
-	for _, k := range kinds {
-		require.NoError(t, take(t, k.hold, c, k.name).Unlock())
-		time.Sleep(50 * time.Millisecond)
+	require.NoError(t, s.Replica.Freeze())
+	for name, call := range callsThatWait {
+		asked := time.Now()
+		assert.NoError(t, call(t, c, name+" again"))
+		assert.Less(t, time.Since(asked), unnoticed, name)
 	}
-}
-
-func TestInfoDenied(t *testing.T) {
-	onEachDenial(t, "info", func(t *testing.T, s rig.Shard, access rig.Access) {
-		var usualLog, strictLog journal
-		usual := access.Client(t, usualLog.option())
-		strict := access.Client(t, strictLog.option(), leasehold.WithReplicas(1))
-		cycle(t, usual)
-		cycle(t, strict)
-
-		require.NoError(t, s.Replica.Freeze())
-		assert.ErrorIs(t, try(t, mutex, usual, "a"), leasehold.ErrUnavailable, "the replica is known by its acknowledgements")
-		assert.ErrorIs(t, try(t, mutex, strict, "b"), leasehold.ErrUnavailable)
-		awaitNoLocks(t, s.Primary)
-		require.NoError(t, usual.Close())
-		require.NoError(t, strict.Close())
-		assert.Equal(t, 1, strings.Count(usualLog.String(), "\n"), usualLog.String())
-		assert.Contains(t, usualLog.String(), "INFO is denied")
-		assert.Empty(t, strictLog.String(), "WithReplicas(1) needs no INFO")
-	})
-}
-
-func TestWaitDenied(t *testing.T) {
-	onEachDenial(t, "wait", func(t *testing.T, s rig.Shard, access rig.Access) {
-		var usualLog, offLog journal
-		usual := access.Client(t, usualLog.option())
-		off := access.Client(t, offLog.option(), leasehold.WithReplicas(0))
-		cycle(t, usual)
-		cycle(t, off)
-		require.NoError(t, usual.Close())
-		require.NoError(t, off.Close())
-		assert.Equal(t, 1, strings.Count(usualLog.String(), "\n"), usualLog.String())
-		assert.Contains(t, usualLog.String(), "WAIT is denied")
-		assert.Empty(t, offLog.String())
-
-		// Waiting cannot mend it, so even a call that would wait for ever ends.
-		w := wait(t, mutex, access.Client(t, leasehold.WithReplicas(1)), "a")
-		receive(t, "the call to fail", w.done)
-		assert.ErrorIs(t, w.err, leasehold.ErrUnavailable)
-		assert.ErrorContains(t, w.err, "WAIT")
-		awaitNoLocks(t, s.Primary)
-	})
-}
-
-func TestInfoAndWaitDeniedWithoutReplicas(t *testing.T) {
-	t.Parallel()
-	s := testredis.New(t)
-	rig.Do(t, s, "acl", "setuser", "default", "-info", "-wait")
-	var log journal
-	c := rig.Direct(s).Client(t, log.option())
-	cycle(t, c)
-	require.NoError(t, c.Close())
-	assert.Equal(t, 1, strings.Count(log.String(), "INFO is denied"), log.String())
-	assert.Equal(t, 1, strings.Count(log.String(), "WAIT is denied"), log.String())
 }
