@@ -1,9 +1,9 @@
-package leasehold
+package simulation
 
 import (
 	"cmp"
 	"errors"
-	flags "flag"
+	"flag"
 	"maps"
 	"regexp"
 	"slices"
@@ -14,18 +14,15 @@ import (
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/require"
 
+	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/internal/testredis"
 	"github.com/leasehold/leasehold/internal/wire"
 )
 
-// The property tests run real Clients against the real script, in virtual time,
-// over links that drop, delay, repeat and reorder requests, replies and messages.
-// property_world_test.go has the rules that they check.
-
 var (
-	simFirst = flags.Uint64("property.first", 0, "the first seed of TestProperty")
-	simSeeds = flags.Uint64("property.seeds", 0, "how many seeds TestProperty plays, if not the usual number")
-	simTrace = flags.Bool("property.trace", false, "add each script call to the history of a failed seed")
+	simFirst = flag.Uint64("property.first", 0, "the first seed of TestProperty")
+	simSeeds = flag.Uint64("property.seeds", 0, "how many seeds TestProperty plays, if not the usual number")
+	simTrace = flag.Bool("property.trace", false, "add each script call to the history of a failed seed")
 )
 
 func simMiniredis(t *testing.T) *redis.Client {
@@ -47,14 +44,14 @@ func simFastest(t *testing.T) *redis.Client {
 	return server.Client()
 }
 
-func simUnchanged(_ *Client, payload string) string { return payload }
+func simUnchanged(_ *simLink, payload string) string { return payload }
 
 // simMostSeeds bounds a search for something that a few dozen seeds should show.
 const simMostSeeds = 300
 
 // simCoverage is what the runs on each server must have met between them.
 var simCoverage = []string{
-	"acquire: ok", "acquire: " + ErrBusy.Error(), "acquire: context canceled", "unlock: ok", "unlock: lost",
+	"acquire: ok", "acquire: " + leasehold.ErrBusy.Error(), "acquire: context canceled", "unlock: ok", "unlock: lost",
 	"extend: ok", "re-enter: ok", "resume: ok", "tokens", "seats kept", "releases", "starts on an offer", "bare grants seen",
 	"requests dropped", "requests overtaken", "requests repeated", "replies dropped", "replies delayed",
 	"messages dropped", "messages delayed", "messages repeated",
@@ -67,13 +64,13 @@ func TestProperty(t *testing.T) {
 		seeds uint64
 	}{{"miniredis", simMiniredis, 12}, {"redis", simRedis, 90}} {
 		t.Run(backend.name, func(t *testing.T) {
-			server := newSimServer(t, backend.start(t), script().Source)
+			server := newSimServer(t, backend.start(t), productScript(t))
 			counts, unmet := map[string]int{}, slices.Clone(simCoverage)
 			for n := uint64(0); n < cmp.Or(*simSeeds, backend.seeds) || *simSeeds == 0 && len(unmet) > 0; n++ {
 				require.True(t, n < simMostSeeds || n < *simSeeds, "no run had any of %q", unmet)
 				seed := *simFirst + n
 				log := simulate(t, server, seed, simUnchanged)
-				require.Empty(t, log.broken, "to replay: go test -run '^TestProperty$/^%s$' -property.first=%d -property.seeds=1 -property.trace\n%s",
+				require.Empty(t, log.broken, "to replay: go test ./internal/simulation -run '^TestProperty$/^%s$' -property.first=%d -property.seeds=1 -property.trace\n%s",
 					backend.name, seed, strings.Join(log.history, "\n"))
 				for what, times := range log.counts {
 					counts[what] += times
@@ -88,7 +85,7 @@ func TestProperty(t *testing.T) {
 }
 
 func TestPropertyRunsAreRepeatable(t *testing.T) {
-	server := newSimServer(t, simFastest(t), script().Source)
+	server := newSimServer(t, simFastest(t), productScript(t))
 	for seed := range max(*simSeeds, 3) {
 		first := simulate(t, server, seed, simUnchanged)
 		require.Equal(t, first.history, simulate(t, server, seed, simUnchanged).history, "seed %d", seed)
@@ -102,7 +99,7 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 	for _, c := range []struct {
 		name     string
 		from, to string // every match in the script is replaced
-		arriving func(*Client, string) string
+		arriving func(*simLink, string) string
 		harm     simRule
 	}{
 		{name: "a renewal lowers the expiry", from: `left > t\.ttl and`, to: `t.ttl == 0 and`, harm: ruleExclusion},
@@ -115,12 +112,12 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 		{name: "a release ignores MinHold", from: `if held and t\.ttl > 0 then`, to: `if false then`, harm: ruleMinHold},
 		{name: "a reservation gets no new token", from: `record\.token = fence\(\)`, to: `record.token = '1'`, harm: ruleTokens},
 		{name: "the queue has no expiry", from: `call\('pexpire', queueKey, PLACE\)`, to: ``, harm: ruleExpiry},
-		{name: "an offer counts from its arrival", harm: ruleExclusion, arriving: func(c *Client, payload string) string {
-			return offer.ReplaceAllString(payload, "offer "+wire.Stamp(c.now()))
+		{name: "an offer counts from its arrival", harm: ruleExclusion, arriving: func(l *simLink, payload string) string {
+			return offer.ReplaceAllString(payload, "offer "+wire.Stamp(l.clock.Now()))
 		}},
 	} {
 		t.Run(c.name, func(t *testing.T) {
-			source, arriving := script().Source, c.arriving
+			source, arriving := productScript(t), c.arriving
 			if arriving == nil {
 				require.Regexp(t, c.from, source, "the rule has been rewritten, so rewrite its mutation")
 				source, arriving = regexp.MustCompile(c.from).ReplaceAllLiteralString(source, c.to), simUnchanged

@@ -1,4 +1,4 @@
-package leasehold
+package simulation
 
 import (
 	"context"
@@ -6,6 +6,8 @@ import (
 	"math/rand/v2"
 	"slices"
 	"time"
+
+	"github.com/leasehold/leasehold"
 )
 
 // A simActor is a program that uses the lock, one acquisition after another,
@@ -17,7 +19,7 @@ type simActor struct {
 
 	// What it relies on, guarded by simWorld.mu.
 	ctx   context.Context
-	hold  *Hold
+	hold  *leasehold.Hold
 	seat  *simSeat
 	owner string
 	depth int // 0 while Redis may rightly show another
@@ -31,10 +33,10 @@ type simTicket struct {
 }
 
 // A simLock takes one lock in one mode.
-type simLock func(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error)
+type simLock func(ctx context.Context, wait, lease time.Duration) (context.Context, *leasehold.Hold, error)
 
 // Leases on both sides of the 3 s from which a waiter may start on an offer.
-var simLeases = []time.Duration{AutoRenew, AutoRenew, 150 * time.Millisecond, 700 * time.Millisecond, 2900 * time.Millisecond, 3 * time.Second, 6 * time.Second}
+var simLeases = []time.Duration{leasehold.AutoRenew, leasehold.AutoRenew, 150 * time.Millisecond, 700 * time.Millisecond, 2900 * time.Millisecond, 3 * time.Second, 6 * time.Second}
 
 // believes reports whether the context or the Hold says that the lock is held,
 // and until when. simWorld.mu is held.
@@ -57,7 +59,7 @@ func (a *simActor) pause(most time.Duration) { time.Sleep(simUpTo(a.dice, most))
 func (a *simActor) did(what string, err error, expected ...error) bool {
 	outcome := "ok"
 	if err != nil {
-		expected = append(expected, ErrUnavailable)
+		expected = append(expected, leasehold.ErrUnavailable)
 		if i := slices.IndexFunc(expected, func(target error) bool { return errors.Is(err, target) }); i >= 0 {
 			outcome = expected[i].Error()
 		} else {
@@ -85,13 +87,13 @@ func (a *simActor) live() {
 	}
 }
 
-func (a *simActor) lock(weight int, opts ...LockOption) simLock {
+func (a *simActor) lock(weight int, opts ...leasehold.LockOption) simLock {
 	c, w := a.link.client, a.world
 	switch {
-	case w.kind == KindMutex:
+	case w.kind == leasehold.KindMutex:
 		return c.Mutex(simName, opts...).TryLock
-	case w.kind == KindSemaphore:
-		return func(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
+	case w.kind == leasehold.KindSemaphore:
+		return func(ctx context.Context, wait, lease time.Duration) (context.Context, *leasehold.Hold, error) {
 			return c.Semaphore(simName, w.size, opts...).TryAcquire(ctx, weight, wait, lease)
 		}
 	case weight == w.size:
@@ -103,21 +105,21 @@ func (a *simActor) lock(weight int, opts ...LockOption) simLock {
 func (a *simActor) acquire(ctx context.Context) {
 	w := a.world
 	seat := &simSeat{weight: simPick(a.dice, 1, w.size)}
-	if w.kind == KindSemaphore {
+	if w.kind == leasehold.KindSemaphore {
 		seat.weight = 1 + a.dice.IntN(w.size)
 	}
 	minHold := simPick(a.dice, 0, 0, 0, 0, 1500*time.Millisecond)
-	opts := []LockOption{MinHold(minHold)}
-	fenced := w.kind != KindSemaphore && seat.weight == w.size && a.chance(0.6)
+	opts := []leasehold.LockOption{leasehold.MinHold(minHold)}
+	fenced := w.kind != leasehold.KindSemaphore && seat.weight == w.size && a.chance(0.6)
 	if fenced {
-		opts = append(opts, Fenced())
+		opts = append(opts, leasehold.Fenced())
 	}
 	if a.chance(0.4) {
-		opts = append(opts, Renewed())
+		opts = append(opts, leasehold.Renewed())
 	}
 	wait := simPick(a.dice, 0, simUpTo(a.dice, 3*time.Second), 7*time.Second, 7*time.Second)
 	ctx, h, err := a.lock(seat.weight, opts...)(ctx, wait, simPick(a.dice, simLeases...))
-	if !a.did("acquire", err, ErrBusy, context.Canceled) {
+	if !a.did("acquire", err, leasehold.ErrBusy, context.Canceled) {
 		return
 	}
 
@@ -140,7 +142,7 @@ func (a *simActor) acquire(ctx context.Context) {
 
 // rely starts to believe in a new hold. It returns when the server ran the
 // request last answered. simWorld.mu is held.
-func (a *simActor) rely(ctx context.Context, h *Hold, seat *simSeat) time.Duration {
+func (a *simActor) rely(ctx context.Context, h *leasehold.Hold, seat *simSeat) time.Duration {
 	a.link.mu.Lock()
 	owner, ranAt := a.link.owner, a.link.ranAt
 	if !a.link.heardAt.Equal(time.Now()) {
@@ -168,7 +170,7 @@ func (a *simActor) findTicket() *simTicket {
 func (a *simActor) resume(ctx context.Context, ticket *simTicket) {
 	w := a.world
 	ctx, h, err := a.link.client.Resume(ctx, ticket.text)
-	if !a.did("resume", err, ErrLost, context.Canceled) {
+	if !a.did("resume", err, leasehold.ErrLost, context.Canceled) {
 		return
 	}
 	w.mu.Lock()
@@ -185,11 +187,11 @@ func (a *simActor) resume(ctx context.Context, ticket *simTicket) {
 }
 
 // work uses a hold, heedless of whether it is lost, and ends it.
-func (a *simActor) work(ctx context.Context, h *Hold) {
+func (a *simActor) work(ctx context.Context, h *leasehold.Hold) {
 	w := a.world
 	for a.pause(400 * time.Millisecond); a.chance(0.5); a.pause(1500 * time.Millisecond) {
-		if w.kind == KindSemaphore || a.chance(0.4) {
-			a.did("extend", h.Extend(context.Background(), simPick(a.dice, simLeases...)), ErrLost)
+		if w.kind == leasehold.KindSemaphore || a.chance(0.4) {
+			a.did("extend", h.Extend(context.Background(), simPick(a.dice, simLeases...)), leasehold.ErrLost)
 		} else {
 			ctx, h = a.reenter(ctx, h)
 		}
@@ -197,7 +199,7 @@ func (a *simActor) work(ctx context.Context, h *Hold) {
 	if a.chance(0.2) {
 		// A hold that is left from re-entry cannot be handed over.
 		text, err := h.HandOver(context.Background())
-		if a.did("hand over", err, ErrLost, ErrInvalid) {
+		if a.did("hand over", err, leasehold.ErrLost, leasehold.ErrInvalid) {
 			w.mu.Lock()
 			w.tickets = append(w.tickets, &simTicket{text: text, owner: a.owner, seat: a.seat})
 			w.mu.Unlock()
@@ -205,14 +207,14 @@ func (a *simActor) work(ctx context.Context, h *Hold) {
 		}
 		a.pause(time.Millisecond)
 	}
-	a.did("unlock", h.Unlock(), ErrLost)
+	a.did("unlock", h.Unlock(), leasehold.ErrLost)
 }
 
 // reenter takes the lock again, releases either hold, and returns the other.
-func (a *simActor) reenter(ctx context.Context, h *Hold) (context.Context, *Hold) {
+func (a *simActor) reenter(ctx context.Context, h *leasehold.Hold) (context.Context, *leasehold.Hold) {
 	a.expectDepth(0, true)
 	innerCtx, inner, err := a.lock(1)(ctx, 0, simPick(a.dice, simLeases...))
-	if !a.did("re-enter", err, ErrLost, context.Canceled) {
+	if !a.did("re-enter", err, leasehold.ErrLost, context.Canceled) {
 		return ctx, h
 	}
 	if inner.Token() != h.Token() {
@@ -226,7 +228,7 @@ func (a *simActor) reenter(ctx context.Context, h *Hold) (context.Context, *Hold
 	a.world.mu.Lock()
 	a.ctx, a.hold, a.depth = ctx, h, 0
 	a.world.mu.Unlock()
-	a.expectDepth(1, a.did("unlock one of two", inner.Unlock(), ErrLost))
+	a.expectDepth(1, a.did("unlock one of two", inner.Unlock(), leasehold.ErrLost))
 	return ctx, h
 }
 

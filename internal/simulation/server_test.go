@@ -1,13 +1,17 @@
-package leasehold
+package simulation
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/require"
+
+	"github.com/leasehold/leasehold"
 )
 
 // virtualClock runs the product's script at the time that its last two arguments
@@ -129,3 +133,36 @@ func (s *simServer) execute(command []any, now time.Duration) (x execution, err 
 	}
 	return x, nil
 }
+
+// productScript returns the script, as a Client first sends it.
+func productScript(t *testing.T) string {
+	rdb, spy := simMiniredis(t), &scriptSpy{}
+	rdb.AddHook(spy)
+	c, err := leasehold.New(rdb)
+	require.NoError(t, err)
+	_, err = c.Inspect(t.Context(), simName)
+	require.NoError(t, errors.Join(err, c.Close()))
+	require.NotEmpty(t, spy.source)
+	return spy.source
+}
+
+// A scriptSpy is a redis.Hook that keeps the text of the first EVAL.
+type scriptSpy struct {
+	onlyPipelines
+	source string
+}
+
+func (s *scriptSpy) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		if s.source == "" && cmds[0].Name() == "eval" {
+			s.source = revealed(cmds[0].Args())[1].(string)
+		}
+		return next(ctx, cmds)
+	}
+}
+
+// onlyPipelines is the part of a redis.Hook that leaves all but pipelines alone.
+type onlyPipelines struct{}
+
+func (onlyPipelines) DialHook(next redis.DialHook) redis.DialHook          { return next }
+func (onlyPipelines) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }

@@ -1,7 +1,6 @@
-package leasehold
+package simulation
 
 import (
-	"context"
 	"fmt"
 	"log/slog"
 	"math/rand/v2"
@@ -14,6 +13,8 @@ import (
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/require"
 
+	"github.com/leasehold/leasehold"
+	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/wire"
 )
 
@@ -34,6 +35,7 @@ const (
 
 const (
 	simName   = "lock"
+	simPrefix = "sim:"
 	simActors = 4
 	// simLength is how long actors go on starting acquisitions.
 	simLength = 12 * time.Second
@@ -46,7 +48,7 @@ const (
 type simWorld struct {
 	// Fixed by the seed.
 	seed    uint64
-	kind    Kind
+	kind    leasehold.Kind
 	size    int
 	faults  float64 // the share of transmissions that meet one
 	latency time.Duration
@@ -55,17 +57,16 @@ type simWorld struct {
 
 	server *simServer
 	// arriving may rewrite a message as it reaches a Client.
-	arriving  func(c *Client, payload string) string
-	start     time.Time
-	inspector *Client
-	actors    []*simActor
+	arriving func(l *simLink, payload string) string
+	start    time.Time
+	actors   []*simActor
 
 	mu        simMutex // guards the rest, the seats, and what actors believe
 	seats     []*simSeat
 	tickets   []*simTicket
 	lastToken int64
 	ended     map[string]bool // by owner
-	info      LockInfo        // as the latest script call left the lock
+	owners    []wire.Record   // as the latest script call left the lock
 	infoAt    time.Duration
 	keys      []any
 
@@ -95,13 +96,13 @@ type simLog struct {
 }
 
 // simulate plays one seed. The seed also picks the kind of lock.
-func simulate(t *testing.T, server *simServer, seed uint64, arriving func(*Client, string) string) *simLog {
+func simulate(t *testing.T, server *simServer, seed uint64, arriving func(*simLink, string) string) *simLog {
 	t.Helper()
 	require.NoError(t, server.rdb.FlushAll(t.Context()).Err())
 	r := rand.New(rand.NewPCG(seed, 0))
 	w := &simWorld{
 		seed:     seed,
-		kind:     []Kind{KindMutex, KindRWMutex, KindSemaphore}[seed%3],
+		kind:     []leasehold.Kind{leasehold.KindMutex, leasehold.KindRWMutex, leasehold.KindSemaphore}[seed%3],
 		size:     []int{1, 1000, 3}[seed%3], // a writer outweighs all the readers of a run
 		faults:   simPick(r, 0.05, 0.15, 0.3),
 		latency:  simPick(r, time.Millisecond, 10*time.Millisecond, 80*time.Millisecond),
@@ -120,10 +121,9 @@ func simPick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(ch
 
 func (w *simWorld) play(t *testing.T) {
 	w.start, w.mu = time.Now(), make(simMutex, 1)
-	w.inspector = w.connect(t, &simLink{world: w, perfect: true})
 	for i := range simActors {
 		time.Sleep(7919 * time.Microsecond) // each Client's timers get a grid of their own
-		link := &simLink{world: w, index: i}
+		link := &simLink{world: w, index: i, clock: clock.New()}
 		link.client = w.connect(t, link)
 		w.actors = append(w.actors, &simActor{world: w, link: link, dice: rand.New(rand.NewPCG(w.seed, uint64(1+i)))})
 	}
@@ -142,11 +142,11 @@ func (w *simWorld) play(t *testing.T) {
 	}
 }
 
-func (w *simWorld) connect(t *testing.T, link *simLink) *Client {
+func (w *simWorld) connect(t *testing.T, link *simLink) *leasehold.Client {
 	// The address is never dialled. go-redis would look up a name, even so.
 	rdb := redis.NewClient(&redis.Options{Addr: "127.0.0.1:0", Dialer: link.dial, Protocol: 2, DisableIdentity: true})
 	rdb.AddHook(link)
-	c, err := New(rdb, WithLease(4*time.Second), WithTimeout(simTimeout), WithReplicas(0), WithLogger(slog.New(slog.DiscardHandler)))
+	c, err := leasehold.New(rdb, leasehold.WithPrefix(simPrefix), leasehold.WithLease(4*time.Second), leasehold.WithTimeout(simTimeout), leasehold.WithReplicas(0), leasehold.WithLogger(slog.New(slog.DiscardHandler)))
 	require.NoError(t, err)
 	t.Cleanup(func() {
 		require.NoError(t, c.Close())
@@ -219,27 +219,28 @@ func (w *simWorld) run(command []any, owner string, isRelease bool) (any, time.D
 	return x.reply, now
 }
 
-// look executes a request of the inspector at once, while inspect holds w.mu.
-func (w *simWorld) look(command []any) (any, error) {
-	x, err := w.server.execute(command, w.clock(time.Now()))
+// inspect reads the lock. It runs the script itself, since Client.Inspect may sleep
+// and the clock has to stand still. w.mu is held.
+func (w *simWorld) inspect() {
+	terms := wire.Terms{Verb: wire.Inspect, Shape: wire.Shape{Kind: wire.Mutex, Size: 1}, Weight: 1}
+	key, now := wire.Native{Prefix: simPrefix}.Key(simName), w.clock(time.Now())
+	x, err := w.server.execute([]any{"evalsha", "", 1, key, "", "0", simPrefix, "", "", 0, "", terms.Text()}, now)
+	if err != nil {
+		w.violate(ruleErrors, "inspect: %v", err)
+		return
+	}
 	if len(x.immortal) > 0 {
 		w.violate(ruleExpiry, "no expiry on %v", x.immortal)
 	}
-	w.keys = x.found
-	return x.reply, err
-}
-
-// inspect reads the lock. w.mu is held.
-func (w *simWorld) inspect() {
-	// Client.Inspect may sleep, and the clock has to stand still.
-	l := &w.inspector.Mutex(simName).spec
-	r := l.ask(context.Background(), wire.Inspect, "")
-	if r.Err != nil {
+	var r wire.Reply
+	if r.Decode(wire.Inspect, x.reply.([]any)[0]); r.Err != nil {
 		w.violate(ruleErrors, "inspect: %v", r.Err)
 	}
-	info := describe(l.targets[0], r.Lock)
-	w.info, w.infoAt = info, w.clock(time.Now()).Truncate(time.Millisecond)
-	for _, o := range slices.Concat(info.Holders, info.Waiters) {
+	w.keys, w.owners, w.infoAt = x.found, nil, now.Truncate(time.Millisecond)
+	if r.Lock != nil {
+		w.owners = r.Lock.Owners
+	}
+	for _, o := range w.owners {
 		if o.PID == 0 {
 			w.count("bare grants seen")
 		}
@@ -259,12 +260,12 @@ func (w *simWorld) checkBeliefs() (relied []*simSeat) {
 			continue
 		}
 		relied, weight = append(relied, a.seat), weight+a.seat.weight
-		i := slices.IndexFunc(w.info.Holders, func(o OwnerInfo) bool { return o.Owner == a.owner })
+		i := slices.IndexFunc(w.owners, func(o wire.Record) bool { return o.Owner == a.owner && o.Depth > 0 })
 		if i < 0 {
 			w.violate(ruleBacked, "actor %d has no seat", a.link.index)
 			continue
 		}
-		o := w.info.Holders[i]
+		o := w.owners[i]
 		if short := w.clock(until) - w.infoAt - o.Remaining; short > 0 {
 			w.violate(ruleBacked, "the seat of actor %d ends %v too soon", a.link.index, short)
 		}

@@ -1,4 +1,4 @@
-package leasehold
+package simulation
 
 import (
 	"bufio"
@@ -19,6 +19,8 @@ import (
 	"github.com/alicebob/miniredis/v2/proto"
 	"github.com/redis/go-redis/v9"
 
+	"github.com/leasehold/leasehold"
+	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/wire"
 )
 
@@ -43,11 +45,11 @@ func simNumber(owner string) int {
 // The fate of a transmission depends only on the seed, the link and the time.
 // It is therefore the same in whatever order goroutines happen to run.
 type simLink struct {
+	onlyPipelines
 	world  *simWorld
 	index  int
-	client *Client
-	// perfect is set on the link of the Client that inspects.
-	perfect bool
+	client *leasehold.Client
+	clock  clock.Clock // It reads the same as the Client's.
 
 	mu       sync.Mutex    // guards the rest
 	owner    string        // the newest that the Client has named
@@ -121,9 +123,6 @@ func (l *simLink) fate(spared bool) simFate {
 // transmit carries one script call, and returns when the Client hears of it.
 func (l *simLink) transmit(command []any) (any, error) {
 	w := l.world
-	if l.perfect {
-		return w.look(command)
-	}
 	text := fmt.Sprintln(command[2:]...)
 	owners, sent := simOwner.FindAllString(text, -1), time.Now()
 	isRelease := slices.Contains(strings.Fields(text), wire.Release.Name)
@@ -208,20 +207,14 @@ func (l *simLink) publish(channel, payload string) {
 			}
 			l.mu.Unlock()
 			// A connection that has closed loses the message.
-			_, _ = io.WriteString(inbox, proto.Strings("message", channel, w.arriving(l.client, payload)))
+			_, _ = io.WriteString(inbox, proto.Strings("message", channel, w.arriving(l, payload)))
 		})
 	}
 }
 
-// DialHook implements redis.Hook.
-func (l *simLink) DialHook(next redis.DialHook) redis.DialHook { return next }
-
-// ProcessHook implements redis.Hook.
-func (l *simLink) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
-
 // ProcessPipelineHook implements redis.Hook.
-func (l *simLink) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
-	return func(ctx context.Context, cmds []redis.Cmder) error {
+func (l *simLink) ProcessPipelineHook(redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(_ context.Context, cmds []redis.Cmder) error {
 		if !strings.HasPrefix(cmds[0].Name(), "eval") {
 			return io.ErrUnexpectedEOF
 		}
@@ -229,20 +222,25 @@ func (l *simLink) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.Proc
 		for _, cmd := range cmds {
 			var reply any = int64(1) // The proof that there is one data set succeeds.
 			if args := cmd.Args(); cmd.Name() != "del" && args[2] != 64 && failure == nil {
-				args = slices.Clone(args)
-				for i, arg := range args {
-					if hidden, ok := arg.(encoding.BinaryMarshaler); ok {
-						text, _ := hidden.MarshalBinary()
-						args[i] = string(text)
-					}
-				}
-				reply, failure = l.transmit(args)
+				reply, failure = l.transmit(revealed(args))
 			}
 			cmd.(interface{ SetVal(any) }).SetVal(reply)
 			cmd.SetErr(failure)
 		}
 		return failure
 	}
+}
+
+// revealed returns a command's arguments as they would reach Redis.
+func revealed(args []any) []any {
+	args = slices.Clone(args)
+	for i, arg := range args {
+		if hidden, ok := arg.(encoding.BinaryMarshaler); ok {
+			text, _ := hidden.MarshalBinary()
+			args[i] = string(text)
+		}
+	}
+	return args
 }
 
 // dial serves Pub/Sub, which alone gets as far as a connection.
