@@ -137,7 +137,7 @@ func TestLeastACL(t *testing.T) {
 	t.Run("sentinel", func(t *testing.T) {
 		t.Parallel()
 		d := rig.NewWatched(t)
-		exercise(t, admit(t, d.Access(), serverACL(t), d.Primary, d.Replica))
+		exercise(t, admit(t, d.Access(), slices.Concat(serverACL(t), documented(t, "+psubscribe")), d.Primary, d.Replica))
 		assertNothingDenied(t, d.Primary, d.Replica)
 	})
 	t.Run("cluster", func(t *testing.T) {

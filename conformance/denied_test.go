@@ -30,6 +30,10 @@ var denials = map[string]func(t *testing.T, command string) (rig.Shard, rig.Acce
 		rig.Await(t, "the first copy", func() error { return rig.Admin(replica).Get(t.Context(), "k").Err() })
 		rig.Do(t, primary, "del", "k")
 		rig.Await(t, "the stream", func() error { return rig.Want(rig.Admin(replica).Exists(t.Context(), "k").Val() == 0, "k") })
+		rig.Await(t, "the first acknowledgement", func() error {
+			line := rig.Info(primary, "replication", "slave0")
+			return rig.Want(!strings.Contains(line, "offset=0,"), line)
+		})
 		return rig.Shard{Primary: primary, Replica: replica}, rig.Direct(primary)
 	},
 }

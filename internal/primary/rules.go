@@ -93,7 +93,7 @@ func (s *Server) inherit(found Record, v view) (Record, GraceChange) {
 	case s.opened == v.id || found.ID == "" && v.formerID == "":
 		// It has had no record, or has lost it to a flush, an operator or a slot's migration.
 		// If a replica has left unrecorded, it may have left to take over.
-		if own.Graced = s.record.Graced; v.hadReplica {
+		if own.Graced = s.record.Graced && s.owes == nothing; v.hadReplica {
 			own.Replicas = 1
 		}
 		return own, KeepGrace
