@@ -1,6 +1,7 @@
 package leasehold
 
 import (
+	"cmp"
 	"context"
 	"encoding/base64"
 	"encoding/json"
@@ -27,6 +28,7 @@ type ticket struct {
 	Lease            time.Duration
 	Renewed          bool
 	MinHold, MaxHold time.Duration // What is left of them.
+	Left             time.Duration // What was left of the lease, which tells how long the ticket has travelled.
 	Label            []byte
 	Token            int64
 	Stray            bool // A first request of an owner may still be on its way.
@@ -41,8 +43,8 @@ var (
 // which [Client.Resume] takes it over, in any process. The hold's context ends,
 // and its Unlock returns [ErrNotHeld].
 //
-// Nobody renews the lock in between. A renewed lease starts afresh here, and a
-// fixed one runs on. A hold that re-enters a lock, or is re-entered, cannot be
+// Nobody renews the lock in between. A renewed lease starts afresh here, unless
+// [MaxHold] has passed, and a fixed one runs on. A hold that re-enters a lock, or is re-entered, cannot be
 // handed over. On an error the hold is as it was.
 func (h *Hold) HandOver(ctx context.Context) (string, error) {
 	if err := h.Err(); err != nil {
@@ -52,7 +54,7 @@ func (h *Hold) HandOver(ctx context.Context) (string, error) {
 	c.mu.Lock()
 	ttl, err := l.length, h.handable()
 	keep := ttl
-	if l.state == held && !l.renewed {
+	if l.state == held && (!l.renewed || c.now() >= l.renewUntil) {
 		ttl, keep = 0, l.restatement(c.now())
 	}
 	c.mu.Unlock()
@@ -99,7 +101,8 @@ func (h *Hold) surrender() (ticket, error) {
 		t.MinHold = max(l.keepUntil.Sub(now), shortest)
 	}
 	if l.renewUntil != clock.Never {
-		t.MaxHold = max(l.renewUntil.Sub(now), shortest)
+		t.MaxHold, t.Left = max(l.renewUntil.Sub(now), shortest), l.expiry.Sub(now)
+		t.Renewed = t.Renewed && now < l.renewUntil
 	}
 	h.released = true
 	for i := range h.parts {
@@ -137,7 +140,7 @@ func (c *Client) Resume(ctx context.Context, ticket string) (context.Context, *H
 // word implements way. It asks to replace the earlier owner of the name.
 func (t *ticket) word(op *store.Op, p *part) {
 	op.Verb, op.Other = wire.Resume, t.Owners[p.hold.index(p.target.name)]+"="+strconv.FormatInt(t.Token, 10)
-	if !t.Renewed {
+	if !t.Renewed || t.MaxHold > 0 { // Under MaxHold it is for the watchdog to renew, if it still may.
 		op.TTL = 0
 	}
 	if t.Stray {
@@ -145,6 +148,13 @@ func (t *ticket) word(op *store.Op, p *part) {
 	}
 	if t.MinHold > 0 {
 		p.lease.keepUntil = p.hold.lock.client.now().Add(t.MinHold) // It holds even if the resume is undone.
+	}
+}
+
+// granted implements way. MaxHold has run on while the ticket travelled.
+func (t *ticket) granted(l *lease, reply *store.Reply) {
+	if t.MaxHold > 0 {
+		l.renewUntil = reply.Sent.Add(t.MaxHold - max(cmp.Or(t.Left, t.Lease)-reply.Left, 0))
 	}
 }
 

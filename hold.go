@@ -11,7 +11,6 @@ import (
 
 	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/store"
-	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // A Hold is one acquisition of a lock: the thing to release. It is safe for
@@ -84,7 +83,7 @@ func (p *part) start(length time.Duration, u upkeep) {
 	l.length, l.renewed, l.depth, p.counted = length, u != fixed, 1, true
 	p.pin(u == untilReleased)
 	if l.state == held {
-		l.renewAt = l.renewalAfter(l.heard)
+		l.renewAt = l.renewalAfter(min(l.heard, l.expiry.Add(-length))) // One that was taken over may be part used.
 	}
 }
 
@@ -192,7 +191,7 @@ func (h *Hold) Extend(ctx context.Context, lease time.Duration) error {
 	if err := h.Err(); err != nil {
 		return err
 	}
-	err := h.lock.check(lease)
+	_, err := checkOptional("the lease", lease)
 	if err == nil {
 		err = h.extend(ctx, h.allParts(), h.lock.client.resolve(lease), 0)
 	}
@@ -210,12 +209,13 @@ func (h *Hold) allParts() []*part {
 // extend gives the parts at least ttl, and keeps others out for at least keep. That
 // must hold with no holder to tell, so the replicas are waited for.
 func (h *Hold) extend(ctx context.Context, parts []*part, ttl, keep time.Duration) error {
-	ops := make([]*store.Op, len(parts))
+	c, ops := h.lock.client, make([]*store.Op, len(parts))
+	c.mu.Lock()
 	for i, p := range parts {
-		ops[i] = p.lease.op(wire.Renew, max(ttl, keep))
+		ops[i] = p.lease.extendOp(max(ttl, keep), c.now())
 		ops[i].Awaited = keep > 0
 	}
-	c := h.lock.client
+	c.mu.Unlock()
 	return c.update(ctx, c.now().Add(c.timeout), parts, ops, ttl)
 }
 

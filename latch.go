@@ -3,6 +3,10 @@ package leasehold
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/clock"
@@ -41,8 +45,42 @@ func (l *Latch) TrySet(ctx context.Context, count int, ttl time.Duration) (bool,
 
 // CountDown takes one from the count, once however often the request has to be
 // sent. At zero it does nothing. Without a count it returns [ErrNotSet].
+//
+// After any other error it may have counted, so a second call may count again. A
+// worker that repeats its call uses [Latch.Arrive].
 func (l *Latch) CountDown(ctx context.Context) error {
 	return l.err(l.spec.ask(ctx, wire.LatchDown, l.spec.client.session.NewID()))
+}
+
+// Round names the count that is set now, for [Latch.Arrive]. Each [Latch.TrySet] that
+// succeeds starts a new round. Without a count the error is [ErrNotSet].
+func (l *Latch) Round(ctx context.Context) (string, error) {
+	r := l.spec.ask(ctx, wire.LatchRead, "")
+	if err := l.err(r); err != nil {
+		return "", err
+	}
+	return r.Latch.Origin + "/" + strconv.FormatInt(r.Latch.Round, 10), nil
+}
+
+// Arrive is CountDown for one worker in one round. It counts once for each worker,
+// in any process, however often it is called, so it is safe to repeat after an
+// error. If the latch has expired, or has been set again since that [Latch.Round],
+// it counts nothing and returns [ErrNotSet].
+func (l *Latch) Arrive(ctx context.Context, round, worker string) error {
+	origin, number, _ := strings.Cut(round, "/")
+	_, err := strconv.ParseUint(number, 10, 63)
+	switch {
+	case l.spec.err != nil:
+		return l.spec.wrap(l.spec.err)
+	case err != nil || !wire.IsOwner(origin):
+		return l.spec.wrap(invalid("%.100q is not a round; pass the string that Round returned", round))
+	case worker == "":
+		return l.spec.wrap(invalid("the worker is empty; pass a name that tells it from the others, such as its job's id"))
+	}
+	receipt := sha256.Sum256([]byte(round + " " + worker))
+	op := l.spec.whole().op(wire.LatchDown, l.Key(), hex.EncodeToString(receipt[:16]))
+	op.Other = round
+	return l.err(l.spec.run(ctx, op))
 }
 
 // Count returns the count, or [ErrNotSet].

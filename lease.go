@@ -44,6 +44,7 @@ type lease struct {
 	state      leaseState
 	renewed    bool
 	bare       bool // Redis has no record of it yet; see lua/plain.lua.
+	trimmed    bool // A request that lowers its time left has been sent.
 	twinned    bool // Two servers may know it, so a reservation may be a deposed one's.
 	depth, seq int32
 	pins       int32 // How many of its holds are renewed until they are released.
@@ -52,6 +53,7 @@ type lease struct {
 	heard      clock.Instant // When the latest confirmed request was sent.
 	expiry     clock.Instant // The server keeps it at least until here,
 	end        clock.Instant // and this is that with a margin.
+	asked      clock.Instant // No request of its owner can have made it last longer than this.
 	renewAt    clock.Instant
 	renewUntil clock.Instant // The end of MaxHold.
 	keepUntil  clock.Instant // The end of MinHold.
@@ -65,6 +67,7 @@ func newLease(h *Hold, t *target) *lease {
 	return l
 }
 
+// renewalAfter is when to renew a lease that was given its whole length at that time.
 func (l *lease) renewalAfter(sent clock.Instant) clock.Instant {
 	return sent.Add(l.length / 3).Floor(min(l.length/30, clock.Grid))
 }
@@ -129,6 +132,37 @@ func (l *lease) depthOp(ttl time.Duration) *store.Op {
 	op := l.op(wire.Depth, ttl)
 	l.seq++
 	op.Seq, op.Depth, op.Label = l.seq, l.depth, l.root.lock.label
+	return op
+}
+
+// extendOp makes the lease last at least ttl, for a caller that will rely on it.
+func (l *lease) extendOp(ttl time.Duration, now clock.Instant) *store.Op {
+	l.ask(ttl, now)
+	if l.trimmed {
+		return l.depthOp(ttl) // Its sequence number keeps a late trim from undoing it.
+	}
+	return l.op(wire.Renew, ttl)
+}
+
+// ask notes that ttl is about to be asked for. Re-sends may go on for a timeout.
+func (l *lease) ask(ttl time.Duration, now clock.Instant) {
+	l.asked = max(l.asked, now.Add(ttl).Add(l.root.lock.client.timeout))
+}
+
+// trimOp brings down a time left that no request explains, as there is after the
+// server's clock has stepped back. Otherwise a dead holder would keep the lock for
+// all of that time. It returns nil if found is as it should be.
+func (l *lease) trimOp(found time.Duration, now clock.Instant) *store.Op {
+	const slack = 5 * time.Second
+	due := max(l.asked, l.expiry, l.keepUntil).Sub(now)
+	if l.renewed {
+		due = max(due, l.length) // A renewal may be on its way.
+	}
+	if l.state != held || found <= due+slack+found/50 {
+		return nil
+	}
+	op := l.depthOp(max(due, time.Millisecond))
+	op.Flags, l.trimmed = op.Flags|wire.Exact, true
 	return op
 }
 

@@ -62,6 +62,8 @@ type acquisition struct {
 type way interface {
 	// word turns a plain request for the name into this way's own.
 	word(op *store.Op, p *part)
+	// granted adds to a lease what this way knows of it.
+	granted(l *lease, reply *store.Reply)
 	// gone returns the error for an owner that Redis does not know, or nil to ask
 	// again as a new one.
 	gone() error
@@ -70,8 +72,9 @@ type way interface {
 // byTaking is the usual way.
 type byTaking struct{}
 
-func (byTaking) word(*store.Op, *part) {}
-func (byTaking) gone() error           { return nil }
+func (byTaking) word(*store.Op, *part)        {}
+func (byTaking) granted(*lease, *store.Reply) {}
+func (byTaking) gone() error                  { return nil }
 
 // acquire is TryLock for every kind of lock.
 func (l lock) acquire(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
@@ -226,6 +229,7 @@ func (a *acquisition) granted(l *lease, reply *store.Reply) bool {
 	}
 	l.state, l.token, l.bare = held, reply.Token, reply.Bare
 	l.confirm(reply.Sent, cmp.Or(reply.Left, a.length()))
+	a.way.granted(l, reply)
 	return a.client.now() < l.deadline()
 }
 
@@ -331,7 +335,7 @@ func (a *acquisition) open() error {
 			return errLate(a.length())
 		}
 		if a.maxHold > 0 {
-			p.lease.renewUntil = now.Add(a.maxHold)
+			p.lease.renewUntil = min(p.lease.renewUntil, now.Add(a.maxHold))
 		}
 	}
 	for i := range h.parts {

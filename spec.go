@@ -86,6 +86,8 @@ func (l lock) check(lease time.Duration) error {
 		return l.err
 	case l.weight < 1 || l.weight > l.size:
 		return invalid("%d permits asked of a semaphore of %d; ask for 1 to %[2]d", l.weight, l.size)
+	case lease == Forever:
+		return invalid("the lease is Forever, which is a wait; the wait comes first and the lease second, as in TryLock(ctx, Forever, AutoRenew)")
 	}
 	_, err := checkOptional("the lease", lease)
 	return err

@@ -213,13 +213,18 @@ func (w *watchdog) follow(l *lease, op *store.Op) *store.Op {
 		if reply.Err != nil {
 			return // The watchdog asks again while there is time.
 		}
-		if verb == wire.Depth {
-			c.mu.Lock()
-			l.bare = false
-			c.mu.Unlock()
+		if c.hear(l, ttl, &reply) != nil {
+			return
 		}
-		if c.hear(l, ttl, &reply) == nil && renewal && c.observers != nil {
+		if renewal && c.observers != nil {
 			c.reporter.post(false, func() { l.root.lock.emit(&l.root.ctx, EventRenewed, 0, nil) })
+		}
+		c.mu.Lock()
+		l.bare = l.bare && verb != wire.Depth
+		trim := l.trimOp(reply.Found, c.now())
+		c.mu.Unlock()
+		if trim != nil {
+			c.store.Send(store.Append(nil, trim))
 		}
 	}
 	return op

@@ -71,9 +71,10 @@ func inVirtualTime(t *testing.T, kinds map[string][]string, test func(t *testing
 // A contender is a Client of its own, with the lock under test.
 type contender struct {
 	timeline
-	try   tryLock
-	key   string
-	links []*embedded.Link
+	client *leasehold.Client
+	try    tryLock
+	key    string
+	links  []*embedded.Link
 }
 
 func (tl timeline) contender(lease time.Duration, opts ...leasehold.LockOption) contender {
@@ -104,7 +105,7 @@ func (tl timeline) contender(lease time.Duration, opts ...leasehold.LockOption) 
 	require.NoError(tl.t, err)
 	tl.t.Cleanup(func() { _ = c.Close() })
 
-	p.key = c.Mutex(timedName).Key()
+	p.client, p.key = c, c.Mutex(timedName).Key()
 	p.try = map[string]tryLock{
 		"mutex":  c.Mutex(timedName, opts...).TryLock,
 		"writer": c.RWMutex(timedName, opts...).TryLock,
@@ -274,5 +275,23 @@ func TestAVanishedLockIsNoticedWithinASecond(t *testing.T) {
 		}
 		require.LessOrEqual(t, <-holder.ended, time.Second)
 		require.ErrorIs(t, context.Cause(holder.ctx), leasehold.ErrLost)
+	})
+}
+
+func TestPassingAHoldOnDoesNotRenewItPastMaxHold(t *testing.T) {
+	inVirtualTime(t, everyKind, func(t *testing.T, tl timeline) {
+		const maxHold = 3 * shortLease
+		holder := tl.contender(shortLease, leasehold.MaxHold(maxHold))
+		_, h, err := holder.try(t.Context(), 0, leasehold.AutoRenew)
+		for err == nil {
+			require.LessOrEqual(t, tl.now(), maxHold+shortLease)
+			var ticket string
+			if ticket, err = h.HandOver(t.Context()); err == nil {
+				time.Sleep(shortLease / 2) // The ticket travels, and nobody holds meanwhile.
+				_, h, err = holder.client.Resume(t.Context(), ticket)
+			}
+		}
+		require.ErrorIs(t, err, leasehold.ErrLost)
+		require.Greater(t, tl.now(), maxHold)
 	})
 }

@@ -15,11 +15,13 @@ local function latch()
 
   -- A receipt makes a change happen once, however often its request comes.
   local function repeated()
-    return call('pexpire', key .. ':' .. owner, TOMBSTONE) == 1
+    -- It writes, so that a WAIT after it covers the first request too.
+    local left = call('pttl', key .. ':' .. owner)
+    return left > 0 and call('pexpire', key .. ':' .. owner, whole(math.max(left, TOMBSTONE))) == 1
   end
 
-  local function receipt()
-    call('set', key .. ':' .. owner, 'x', 'px', TOMBSTONE)
+  local function receipt(ms)
+    call('set', key .. ':' .. owner, 'x', 'px', whole(math.max(ms or 0, TOMBSTONE)))
   end
 
   -- latchset: sets the count, unless one above zero is set.
@@ -40,18 +42,21 @@ local function latch()
     return OK
   end
 
-  -- latchdown: takes one from the count, and announces a latch that opens.
+  -- latchdown: takes one from the count, and announces a latch that opens. If it
+  -- names a round, it counts only in that one, and its receipt lasts as long.
+  --   Terms    other as "<origin>/<round>", or empty
   --   Keys     the latch, the request's receipt
   --   Replies  OK, or GONE
   function l.latchdown()
     if repeated() then
       return OK
     end
-    local count = read()
-    if not count then
+    local count, origin, round = read()
+    local named = t.other and t.other ~= ''
+    if not count or named and t.other ~= origin .. '/' .. whole(round) then
       return GONE
     end
-    receipt()
+    receipt(named and call('pttl', key))
     if count > 0 and call('hincrby', key, 'latch:count', '-1') == 0 then
       if call('pttl', key) < LINGER then
         call('pexpire', key, LINGER)

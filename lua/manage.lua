@@ -6,8 +6,8 @@ local function manage()
 
   -- depth: writes how many holds the owner has, and renews as renew does. The depth
   -- is absolute, and a request older than the last changes nothing. A bare grant
-  -- gets its record here.
-  --   Terms    ms, weight, shape, seq, depth, label
+  -- gets its record here. With exact, the time left becomes ms even if it was more.
+  --   Terms    ms, weight, shape, seq, depth, label; exact
   --   Keys     the hash, the owner's record, :shares
   --   Replies  OK, or GONE
   function m.depth()
@@ -23,6 +23,10 @@ local function manage()
       return OK
     end
     record.seq = t.seq
+    if t.exact then
+      left = t.ttl
+      t.layout.expire(owner, t, t.ms)
+    end
     q.write(owner, record, math.max(left, t.ttl, 1))
     call('hset', key, t.layout.field and t.layout.field(owner, t) or owner, t.depth)
     return OK

@@ -83,7 +83,7 @@ func TestTheLongestDurationsDoNotOverflow(t *testing.T) {
 		const year = 365 * 24 * time.Hour
 		c := s.client(leasehold.WithLease(leasehold.Forever), leasehold.WithTimeout(leasehold.Forever))
 		a := s.lock(c, leasehold.MaxHold(leasehold.Forever))
-		for _, lease := range []time.Duration{leasehold.AutoRenew, leasehold.Forever} {
+		for _, lease := range []time.Duration{leasehold.AutoRenew, leasehold.Forever - 1} {
 			_, h := a.hold(lease)
 			require.NoError(t, h.Extend(t.Context(), leasehold.Forever))
 			assert.Greater(t, a.ttl(), year)

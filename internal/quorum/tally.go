@@ -133,6 +133,7 @@ func grant(yes []*store.Reply) store.Reply {
 	reply := *yes[0]
 	for _, vote := range yes {
 		reply.Sent, reply.Left = min(reply.Sent, vote.Sent), min(reply.Left, vote.Left)
+		reply.Found = max(reply.Found, vote.Found)
 	}
 	return reply
 }
