@@ -6,7 +6,6 @@ import (
 	"log/slog"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/fault"
@@ -25,54 +24,15 @@ type Client struct {
 	hub      *wake.Hub
 	reporter reporter
 
-	acquiring atomic.Int64  // How many acquisitions are under way, which Close waits for.
-	closed    chan struct{} // It is closed under mu.
+	calls atomic.Int64 // How many acquisitions and unlocks are under way.
+	// Shutdown closes draining, and Close closes both. Each is closed under mu.
+	draining, closed chan struct{}
 
 	// mu guards the watchdog, and every hold, part and lease. Nothing that blocks,
 	// and no code of the user's, runs under it.
 	mu       sync.Mutex
 	watchdog watchdog
-}
-
-// Close ends waits, and the contexts of holds, with [ErrClosed], and stops the
-// Client's goroutines. It releases no hold, since the work may still be running:
-// Unlock works as before. It leaves the Redis client open.
-//
-// Close waits up to [WithTimeout] for places in queues to be given back. A
-// goroutine that is reading from a silent server ends when go-redis gives up.
-func (c *Client) Close() error {
-	c.mu.Lock()
-	if c.isClosed() {
-		c.mu.Unlock()
-		return nil
-	}
-	close(c.closed)
-	holds, ops := c.watchdog.stop()
-	c.mu.Unlock()
-	c.store.Send(ops)
-	for _, h := range holds {
-		h.cancel(h.lock.wrap(ErrClosed))
-	}
-
-	c.hub.Close()
-	c.store.Close()
-	for deadline := c.now().Add(c.timeout); !c.idle() && c.now() < deadline; {
-		time.Sleep(time.Millisecond)
-	}
-	return nil
-}
-
-func (c *Client) idle() bool {
-	return c.acquiring.Load() == 0 && c.store.Settled() && c.store.Idle() && c.hub.Idle() && c.reporter.idle()
-}
-
-func (c *Client) isClosed() bool {
-	select {
-	case <-c.closed:
-		return true
-	default:
-		return false
-	}
+	lookout  lookout
 }
 
 // replaced is called when another server starts to answer. It may lack any hold, and

@@ -58,7 +58,7 @@ func NewQuorum(rdbs []redis.UniversalClient, opts ...Option) (*Client, error) {
 
 // newClient returns a Client in the native layout, which has no Store yet.
 func newClient(cfg config) *Client {
-	c := &Client{config: cfg, layout: wire.Native{Prefix: cfg.prefix}, closed: make(chan struct{})}
+	c := &Client{config: cfg, layout: wire.Native{Prefix: cfg.prefix}, draining: make(chan struct{}), closed: make(chan struct{})}
 	c.session = store.NewSession(cfg.redisContext, cfg.timeout, c.warn)
 	c.watchdog = watchdog{client: c, armed: clock.Never}
 	c.hub = wake.NewHub(wake.Config{

@@ -27,6 +27,7 @@ type ticket struct {
 	Owners           []string
 	Lease            time.Duration
 	Renewed          bool
+	UntilUnlock      bool
 	MinHold, MaxHold time.Duration // What is left of them.
 	Left             time.Duration // What was left of the lease, which tells how long the ticket has travelled.
 	Label            []byte
@@ -96,7 +97,7 @@ func (h *Hold) surrender() (ticket, error) {
 	if err := h.handable(); err != nil {
 		return ticket{}, err
 	}
-	t := ticket{Kind: lock.kind, Size: lock.size, Weight: lock.weight, Lease: l.length, Renewed: l.renewed, Label: []byte(lock.label), Token: l.token}
+	t := ticket{Kind: lock.kind, Size: lock.size, Weight: lock.weight, Lease: l.length, Renewed: l.renewed, UntilUnlock: lock.untilUnlock, Label: []byte(lock.label), Token: l.token}
 	if l.keepUntil > now {
 		t.MinHold = max(l.keepUntil.Sub(now), shortest)
 	}
@@ -128,11 +129,9 @@ func (c *Client) Resume(ctx context.Context, ticket string) (context.Context, *H
 		return ctx, nil, errBadTicket
 	}
 	opts := []LockOption{MinHold(t.MinHold), MaxHold(t.MaxHold), Label(string(t.Label))}
-	if t.Renewed {
-		opts = append(opts, Renewed())
-	}
 	s := &spec{}
 	s.init(c, t.Kind, t.Size, opts, t.names()...)
+	s.renewed, s.untilUnlock = t.Renewed, t.UntilUnlock
 	a := acquisition{lock: lock{s, t.Weight}, ctx: ctx, way: &t, upkeep: whileContextLasts}
 	return a.run(0, t.Lease)
 }

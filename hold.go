@@ -27,7 +27,8 @@ type Hold struct {
 	// The rest is guarded by Client.mu.
 	since    clock.Instant // When it was granted, or 0 until then.
 	lost     error
-	children int32 // How many inner holds are not over.
+	wanted   chan struct{} // It is nil until Wanted is called.
+	children int32         // How many inner holds are not over.
 	released bool
 }
 
@@ -40,6 +41,7 @@ type part struct {
 	parent  *part
 	counted bool          // It counts in the lease's depth.
 	pinned  bool          // It counts in the lease's pins.
+	hasTurn bool          // It has filled its parent's turn.
 	turn    chan struct{} // It is full while an exclusive part has a child.
 }
 
@@ -63,9 +65,22 @@ func holdOf(ctx context.Context) *Hold {
 	return h
 }
 
+// WithoutHolds returns a context that is ctx without its holds, so that it re-enters
+// no lock. Give it to a goroutine that runs on beside the holder, or after it:
+//
+//	go work(leasehold.WithoutHolds(context.WithoutCancel(ctx)))
+//
+// Otherwise that goroutine would enter the lock while its parent is still inside.
+func WithoutHolds(ctx context.Context) context.Context {
+	return &holdContext{Context: ctx}
+}
+
 func newHold(ctx context.Context, l lock) *Hold {
 	h := &Hold{lock: l, outer: holdOf(ctx)}
 	h.ctx.hold = h
+	if l.untilUnlock {
+		ctx = context.WithoutCancel(ctx)
+	}
 	h.ctx.Context, h.cancel = context.WithCancelCause(ctx)
 	h.parts = h.one[:]
 	if len(l.targets) > 1 {
@@ -81,6 +96,9 @@ func newHold(ctx context.Context, l lock) *Hold {
 func (p *part) start(length time.Duration, u upkeep) {
 	l := p.lease
 	l.length, l.renewed, l.depth, p.counted = length, u != fixed, 1, true
+	if !l.shared() {
+		l.exclusive = 1
+	}
 	p.pin(u == untilReleased)
 	if l.state == held {
 		l.renewAt = l.renewalAfter(min(l.heard, l.expiry.Add(-length))) // One that was taken over may be part used.
@@ -170,7 +188,13 @@ func (h *Hold) Token() int64 {
 	if h.empty() || len(h.parts) > 1 {
 		return 0
 	}
-	return h.parts[0].lease.token
+	c, l := h.lock.client, h.parts[0].lease
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if h.lock.shared() && l.shared() {
+		return 0
+	}
+	return l.token
 }
 
 // TokenFrom returns the [Hold.Token] of the innermost fenced hold that ctx

@@ -99,6 +99,7 @@ func (l *Latch) Wait(ctx context.Context) error {
 		return l.spec.wrap(l.spec.err)
 	}
 	w := l.spec.newWaiter(ctx, clock.Never)
+	w.stop = l.spec.client.draining
 	var first *wire.LatchState
 	return l.spec.wrap(w.await(func() error {
 		w.Mark()

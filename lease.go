@@ -1,6 +1,7 @@
 package leasehold
 
 import (
+	"fmt"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/clock"
@@ -38,6 +39,7 @@ type lease struct {
 	inner  map[*Hold]struct{} // The unreleased holds that re-enter it.
 	target *target
 	token  int64
+	weight int64 // It is that of the root, until a downgrade.
 	length time.Duration
 	err    error // Why it was lost.
 
@@ -47,6 +49,7 @@ type lease struct {
 	trimmed    bool // A request that lowers its time left has been sent.
 	twinned    bool // Two servers may know it, so a reservation may be a deposed one's.
 	depth, seq int32
+	exclusive  int32 // How many of its holds are not readers'.
 	pins       int32 // How many of its holds are renewed until they are released.
 	index      int32 // Its place in the watchdog's heap, or -1.
 
@@ -62,7 +65,7 @@ type lease struct {
 }
 
 func newLease(h *Hold, t *target) *lease {
-	l := &lease{root: h, target: t, index: -1, renewUntil: clock.Never}
+	l := &lease{root: h, target: t, weight: h.lock.weight, index: -1, renewUntil: clock.Never}
 	l.ID = h.lock.client.session.NewID()
 	return l
 }
@@ -72,10 +75,21 @@ func (l *lease) renewalAfter(sent clock.Instant) clock.Instant {
 	return sent.Add(l.length / 3).Floor(min(l.length/30, clock.Grid))
 }
 
+// shared reports whether the lease is a reader's.
+func (l *lease) shared() bool { return lock{l.root.lock.spec, l.weight}.shared() }
+
+// downgrade makes a writer a reader once only read holds are left. Each Op tells Redis
+// from then on, so it does not matter which of them arrives first.
+func (l *lease) downgrade(now clock.Instant) {
+	if l.exclusive == 0 && now >= l.keepUntil {
+		l.weight = 1
+	}
+}
+
 // cut is the length to which others may cut the lease at any time.
 func (l *lease) cut() time.Duration {
-	if lock := l.root.lock; lock.shared() {
-		return lock.client.layout.ReaderCut()
+	if l.shared() {
+		return l.root.lock.client.layout.ReaderCut()
 	}
 	return clock.Longest
 }
@@ -108,19 +122,37 @@ func (l *lease) failure(now clock.Instant) error {
 	case l.err != nil:
 		return l.err
 	case now >= l.promised():
-		return l.error(errExpired)
+		return l.error(fmt.Errorf("%w: %s", errExpired, l.whyNotRenewed(now)))
 	case now >= l.BackedUntil():
 		return l.error(errUnbacked)
 	}
 	return nil
 }
 
-func (l *lease) error(err error) error { return &lockError{l.root.lock.kind, l.target.name, err} }
+// whyNotRenewed says why the lease has run out, and what to do about it.
+func (l *lease) whyNotRenewed(now clock.Instant) string {
+	switch {
+	case !l.renewed:
+		return "it was fixed at " + l.length.String() + "; give a longer one, or AutoRenew, or add Renewed()"
+	case now >= l.renewUntil:
+		return "MaxHold had stopped its renewal; finish sooner, or raise MaxHold"
+	case l.root.lock.client.isClosed():
+		return "Close had stopped its renewal; use Shutdown to let work finish"
+	case l.pins == 0 && l.root.ctx.Err() != nil:
+		return "renewal stopped when the context given to Lock ended; if that was only to bound the wait, add UntilUnlock()"
+	}
+	return "Redis did not answer its renewals in time; use a longer lease to outlast such an outage"
+}
+
+func (l *lease) error(err error) error { return &LockError{l.root.lock.kind, l.target.name, err} }
 
 // op returns an Op in the name of the lease's owner.
 func (l *lease) op(verb *wire.Verb, ttl time.Duration) *store.Op {
 	op := l.root.lock.op(verb, l.target.key, l.ID)
 	op.Owner, op.TTL = &l.Owner, ttl
+	if l.weight != op.Weight {
+		op.Weight, op.Flags = l.weight, wire.Downgraded
+	}
 	return op
 }
 

@@ -35,7 +35,7 @@ type lister struct {
 func (l *lister) list(ctx context.Context, prefix string) error {
 	c := l.client
 	var later []target // They are looked at again when their records have been written.
-	for keys, err := range c.store.Scan(ctx, c.closed, c.layout.Stem(prefix)) {
+	for keys, err := range c.store.Scan(ctx, c.stopFor(ctx), c.layout.Stem(prefix)) {
 		if err == nil {
 			err = l.page(ctx, c.targetsOf(keys), &later)
 		}

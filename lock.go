@@ -54,7 +54,7 @@ type acquisition struct {
 	width int // So many are asked for at once.
 
 	backoff int         // It is passed from a tentative refusal to the next request.
-	busy    *lockError  // It is kept so that a check-in makes no garbage.
+	busy    *LockError  // It is kept so that a check-in makes no garbage.
 	tidying []*store.Op // The releases that the latest attempt has sent.
 }
 
@@ -105,8 +105,11 @@ func (l lock) do(ctx context.Context, wait, lease time.Duration, fn func(context
 // nothing is held, and nothing is left in Redis.
 func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, error) {
 	c := a.client
-	c.acquiring.Add(1)
+	c.calls.Add(1)
 	began := c.now()
+	if a.untilUnlock {
+		a.upkeep = untilReleased
+	}
 	a.ttl, a.waiter = lease, a.newWaiter(a.ctx, began.Add(max(wait, 0)))
 
 	err := a.check(lease)
@@ -118,7 +121,7 @@ func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, er
 		a.linger(err)
 		err = a.wrap(err)
 	}
-	c.acquiring.Add(-1)
+	c.calls.Add(-1)
 	if c.observers != nil {
 		a.emit(a.ctx, eventFor(err), c.now().Sub(began), err)
 	}
@@ -141,6 +144,12 @@ func (a *acquisition) attempt() error {
 			return err
 		}
 		a.taken, a.kept, a.width = 0, 0, len(a.fresh)
+	}
+	if len(a.fresh) > 0 {
+		// Shutdown lets running work re-enter, and take nothing new.
+		if a.waiter.stop = a.client.draining; isDone(a.waiter.stop) {
+			return ErrClosed
+		}
 	}
 	if a.kept > 0 && a.hold.Err() != nil {
 		a.undo()
@@ -172,7 +181,7 @@ func (a *acquisition) ask(deadline clock.Instant) error {
 		ops = store.Append(ops, a.request(p, i == 0))
 	}
 	a.waiter.Mark()
-	c.store.Do(a.ctx, c.closed, deadline, ops)
+	c.store.Do(a.ctx, a.waiter.stop, deadline, ops)
 
 	for i, op := range ops {
 		reply := op.Outcome()
@@ -264,8 +273,12 @@ func (a *acquisition) refused(p *part, reply *store.Reply) error {
 		a.waiter.RetryAt(reply.RetryAt)
 	}
 	a.width = 1 // While this name is busy, the rest can wait.
-	if a.busy == nil || a.busy.name != p.target.name {
-		a.busy = &lockError{a.kind, p.target.name, ErrBusy}
+	why := ErrBusy
+	if a.client.session.Owns(reply.Holder) {
+		why = errOwnClient
+	}
+	if busy := (LockError{a.kind, p.target.name, why}); a.busy == nil || *a.busy != busy {
+		a.busy = &LockError{busy.Kind, busy.Name, busy.Err}
 	}
 	return a.busy
 }
@@ -326,7 +339,7 @@ func (a *acquisition) open() error {
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.isClosed() {
+	if isDone(a.waiter.stop) {
 		return ErrClosed
 	}
 	now := c.now()

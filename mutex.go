@@ -29,7 +29,8 @@ func (m *Mutex) Lock(ctx context.Context) (context.Context, *Hold, error) {
 //
 // With [AutoRenew] the lease is renewed until Unlock, or until ctx ends. Any
 // other lease is fixed, unless the Mutex is [Renewed]. Ending ctx never releases
-// the lock, since the work may still be running.
+// the lock, since the work may still be running. If ctx is only to bound the wait,
+// make the Mutex with [UntilUnlock].
 //
 // Do the work under the returned context. It ends before the lock can be lost,
 // with a [context.Cause] that matches [ErrLost], and a call that is given it

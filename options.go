@@ -153,12 +153,26 @@ type lockConfig struct {
 	minHold, maxHold time.Duration
 	label            string
 	renewed, fenced  bool
+	untilUnlock      bool
 }
 
 // Renewed has the watchdog renew an explicit lease too, every third of it.
 func Renewed() LockOption {
 	return func(c *lockConfig) error {
 		c.renewed = true
+		return nil
+	}
+}
+
+// UntilUnlock has the context of a call bound only its wait. The lease, also an
+// explicit one, is then renewed until Unlock. The hold's context keeps the values of
+// the caller's, and ends only when the hold is released or lost, or the Client closed.
+//
+// Without it, renewal stops when the caller's context ends. With it, a hold that is
+// never released keeps its lock for as long as the process lives, or until [MaxHold].
+func UntilUnlock() LockOption {
+	return func(c *lockConfig) error {
+		c.untilUnlock, c.renewed = true, true
 		return nil
 	}
 }

@@ -46,7 +46,7 @@ func (a *acquisition) reenter() error {
 		p := &h.parts[i]
 		if a.outer != nil && a.kind != KindSemaphore {
 			if err := a.enter(p, c.find(a.outer, p.target.name)); err != nil {
-				return &lockError{a.kind, p.target.name, err}
+				return &LockError{a.kind, p.target.name, err}
 			}
 		}
 		if p.parent == nil {
@@ -92,7 +92,7 @@ func (a *acquisition) enter(p, parent *part) error {
 			return err
 		}
 		if c.now() >= a.waiter.until {
-			return ErrBusy
+			return errSibling
 		}
 		a.waiter.report()
 		timer := time.NewTimer(a.waiter.until.Sub(c.now()))
@@ -100,7 +100,7 @@ func (a *acquisition) enter(p, parent *part) error {
 		select {
 		case turn <- struct{}{}:
 		case <-timer.C:
-			return ErrBusy
+			return errSibling
 		case <-a.ctx.Done():
 			return fault.Ended(a.ctx)
 		case <-c.closed:
@@ -129,11 +129,11 @@ func (a *acquisition) admit(p, parent *part, hasTurn bool) (chan struct{}, error
 		return nil, err
 	case outer.kind != a.kind:
 		return nil, wire.ErrShape(outer.shape())
-	case outer.shared() && !a.shared():
+	case l.shared() && !a.shared():
 		return nil, invalid("a read hold cannot be upgraded; release it, then take the write lock")
 	case a.fenced && !a.shared() && l.token == 0:
 		return nil, invalid("the hold being re-entered has no token; take the outermost one with Fenced too")
-	case !outer.shared() && !hasTurn:
+	case !l.shared() && !hasTurn:
 		if parent.turn == nil {
 			parent.turn = make(chan struct{}, 1)
 		}
@@ -144,8 +144,11 @@ func (a *acquisition) admit(p, parent *part, hasTurn bool) (chan struct{}, error
 	}
 	l.inner[p.hold] = struct{}{}
 	l.depth++
+	if !a.shared() {
+		l.exclusive++
+	}
 	parent.hold.children++
-	p.lease, p.parent, p.counted = l, parent, true
+	p.lease, p.parent, p.counted, p.hasTurn = l, parent, true, hasTurn
 	return nil, nil
 }
 
@@ -158,8 +161,8 @@ func (h *Hold) finish(done []*Hold) []*Hold {
 	done = append(done, h)
 	for i := range h.parts {
 		if parent := h.parts[i].parent; parent != nil {
-			if parent.turn != nil {
-				<-parent.turn // This never blocks, since this part filled it.
+			if h.parts[i].hasTurn {
+				<-parent.turn
 			}
 			parent.hold.children--
 			done = parent.hold.finish(done)

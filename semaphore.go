@@ -14,8 +14,9 @@ const maxSize int64 = 1 << 50
 // requests do not starve a large one. It is not re-entrant.
 type Semaphore struct{ spec spec }
 
-// Semaphore returns the semaphore of that name, which needs no setting up. All
-// who use it at one time must give the same size; an idle one takes any.
+// Semaphore returns the semaphore of that name, which needs no setting up. A request
+// is admitted when the permits in use and its own fit the size that it names, so the
+// size can change during a deploy.
 func (c *Client) Semaphore(name string, size int, opts ...LockOption) *Semaphore {
 	s := &Semaphore{}
 	s.spec.init(c, KindSemaphore, int64(size), opts, name)
@@ -38,6 +39,11 @@ func (s *Semaphore) TryAcquire(ctx context.Context, n int, wait, lease time.Dura
 // Release returns a hold's permits: see [Hold.Unlock].
 func (s *Semaphore) Release(h *Hold) error { return s.spec.whole().unlock(h) }
 
+// Do is [Mutex.Do] for n permits.
+func (s *Semaphore) Do(ctx context.Context, n int, wait, lease time.Duration, fn func(context.Context) error) error {
+	return lock{&s.spec, int64(n)}.do(ctx, wait, lease, fn)
+}
+
 // Available asks Redis how many permits nobody holds. They may be kept for a
 // larger request that is waiting.
 func (s *Semaphore) Available(ctx context.Context) (int, error) {
@@ -47,10 +53,10 @@ func (s *Semaphore) Available(ctx context.Context) (int, error) {
 		return 0, r.Err
 	case r.Code == wire.Gone:
 		return int(s.spec.size), nil
-	case r.Lock.Shape != s.spec.shape():
+	case r.Lock.Kind != wire.Semaphore:
 		return 0, s.spec.wrap(wire.ErrShape(r.Lock.Shape))
 	}
-	return int(s.spec.size - r.Lock.Used), nil
+	return int(max(s.spec.size-r.Lock.Used, 0)), nil
 }
 
 // Key returns the Redis key of the semaphore's hash.

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/fault"
 	"github.com/leasehold/leasehold/internal/store"
 	"github.com/leasehold/leasehold/internal/wire"
 )
@@ -119,10 +120,10 @@ func (s *spec) name() string {
 
 // wrap names the lock in err.
 func (s *spec) wrap(err error) error {
-	if _, named := err.(*lockError); named || err == nil { //nolint:errorlint // A cause may name another lock.
+	if _, named := err.(*LockError); named || err == nil { //nolint:errorlint // A cause may name another lock.
 		return err
 	}
-	return &lockError{s.kind, s.name(), err}
+	return &LockError{s.kind, s.name(), err}
 }
 
 func (s *spec) shape() wire.Shape { return wire.Shape{Kind: string(s.kind), Size: s.size} }
@@ -142,8 +143,8 @@ func (s *spec) ask(ctx context.Context, verb *wire.Verb, id string) store.Reply 
 
 // run returns the reply to one Op, with the lock's name in its error.
 func (s *spec) run(ctx context.Context, op *store.Op) store.Reply {
-	c := s.client
-	if err := c.usable(ctx); err != nil {
+	c, stop := s.client, s.client.stopFor(ctx)
+	if err := fault.Stopped(ctx, stop); err != nil {
 		return store.Failed(s.wrap(err))
 	}
 	c.store.Do(ctx, c.closed, c.now().Add(c.timeout), store.Append(nil, op))

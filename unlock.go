@@ -9,6 +9,7 @@ import (
 
 	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/store"
+	"github.com/leasehold/leasehold/internal/testhook"
 	"github.com/leasehold/leasehold/internal/wire"
 )
 
@@ -24,12 +25,14 @@ func (h *Hold) Unlock() error {
 		return h.Err()
 	}
 	c := h.lock.client
+	c.calls.Add(1)
 	ops, err := h.release()
-	if errors.Is(err, ErrNotHeld) {
-		return err
-	}
 	if len(ops) > 0 {
 		c.store.Do(context.Background(), nil, c.now().Add(c.timeout), ops)
+	}
+	c.calls.Add(-1)
+	if errors.Is(err, ErrNotHeld) {
+		return err
 	}
 	parts := h.parts
 	for _, op := range ops {
@@ -117,6 +120,9 @@ func (p *part) release(now clock.Instant) *store.Op {
 	}
 	if p.counted {
 		l.depth--
+		if !p.hold.lock.shared() {
+			l.exclusive--
+		}
 		p.pin(false)
 		delete(l.inner, p.hold)
 	}
@@ -128,18 +134,36 @@ func (p *part) release(now clock.Instant) *store.Op {
 	case l.state == lost:
 		return nil
 	}
+	l.downgrade(now)
 	return l.depthOp(0)
 }
 
+// reportLoss tells the log and the Observers, without waiting for either.
 func (h *Hold) reportLoss(err error) {
 	c := h.lock.client
-	if c.observers == nil {
+	c.mu.Lock()
+	since, unreleased := h.since, !h.released
+	c.mu.Unlock()
+	if since == 0 {
 		return
 	}
-	c.mu.Lock()
-	since := h.since
-	c.mu.Unlock()
-	if held := c.now().Sub(since); since != 0 {
-		c.reporter.post(true, func() { h.lock.emit(&h.ctx, EventLost, held, err) })
+	held := c.now().Sub(since)
+	c.reporter.post(true, func() {
+		// Work that ignores its context may be running on, and its Unlock may never come.
+		if unreleased && errors.Is(err, errExpired) {
+			c.log().WarnContext(&h.ctx, "leasehold: a lease ran out before Unlock", "lock", h.lock.name(), "error", err)
+		}
+		h.lock.emit(&h.ctx, EventLost, held, err)
+	})
+}
+
+func init() {
+	testhook.DropMinHold = func(hold any) {
+		h := hold.(*Hold)
+		h.lock.client.mu.Lock()
+		defer h.lock.client.mu.Unlock()
+		for i := range h.parts {
+			h.parts[i].lease.keepUntil = 0
+		}
 	}
 }

@@ -19,6 +19,7 @@ type waiter struct {
 	wake.Waiter
 	spec   *spec
 	ctx    context.Context
+	stop   <-chan struct{} // It ends the call with ErrClosed.
 	until  clock.Instant
 	last   error // The outcome of the latest attempt.
 	waited bool
@@ -28,7 +29,7 @@ type waiter struct {
 }
 
 func (s *spec) newWaiter(ctx context.Context, until clock.Instant) waiter {
-	return waiter{Waiter: s.client.hub.NewWaiter(), spec: s, ctx: ctx, until: until}
+	return waiter{Waiter: s.client.hub.NewWaiter(), spec: s, ctx: ctx, stop: s.client.closed, until: until}
 }
 
 // await is the one loop that waits. It returns the last attempt's outcome.
@@ -36,7 +37,7 @@ func (w *waiter) await(attempt func() error) error {
 	c := w.spec.client
 	defer w.Leave()
 	for {
-		if err := c.usable(w.ctx); err != nil {
+		if err := fault.Stopped(w.ctx, w.stop); err != nil {
 			return err
 		}
 		began := c.now()
@@ -50,7 +51,7 @@ func (w *waiter) await(attempt func() error) error {
 			return err
 		}
 		w.last = err
-		if w.report(); !w.Sleep(w.ctx, c.closed, until) {
+		if w.report(); !w.Sleep(w.ctx, w.stop, until) {
 			return w.last
 		}
 	}

@@ -2,10 +2,12 @@ package leasehold
 
 import (
 	"container/heap"
+	"errors"
 	"slices"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/fault"
 	"github.com/leasehold/leasehold/internal/store"
 	"github.com/leasehold/leasehold/internal/wire"
 )
@@ -102,21 +104,27 @@ func (w *watchdog) checkAll(now clock.Instant) {
 	}
 }
 
-// stop ends all watching. It returns the holds that were watched, and the Ops that
-// confirm those of them which still rest on a reservation.
-func (w *watchdog) stop() (holds []*Hold, ops []*store.Op) {
+// holds returns the holds whose leases are watched.
+func (w *watchdog) holds() (holds []*Hold) {
+	for _, l := range w.leases {
+		holds = l.appendHolds(holds)
+	}
+	return holds
+}
+
+// stop ends all watching. It returns the Ops that confirm the leases which still rest
+// on a reservation.
+func (w *watchdog) stop() (ops []*store.Op) {
 	if w.timer != nil {
 		w.timer.Stop()
 	}
 	for _, l := range w.leases {
-		l.index = -1
-		holds = l.appendHolds(holds)
-		if l.state == reserved {
+		if l.index = -1; l.state == reserved {
 			ops = append(ops, w.follow(l, l.confirmOp()))
 		}
 	}
 	w.leases = nil
-	return holds, ops
+	return ops
 }
 
 // tick ends the leases that have run out, and sends what is due for the others.
@@ -155,6 +163,7 @@ func (w *watchdog) tick() {
 
 // visit returns the renewal or the check that is due, if any.
 func (w *watchdog) visit(l *lease, now clock.Instant) *store.Op {
+	l.downgrade(now) // MinHold may have put it off.
 	op := l.renewal(now)
 	if op == nil && now >= l.checkAt {
 		op = l.check(now)
@@ -230,6 +239,8 @@ func (w *watchdog) follow(l *lease, op *store.Op) *store.Op {
 	return op
 }
 
+var errOvertaken = &fault.Outage{Cause: errors.New("the request was overtaken by the downgrade of its lock")}
+
 // hear takes in the reply to a request that was to leave the lease at least ttl.
 // It returns an error if the lease is over.
 func (c *Client) hear(l *lease, ttl time.Duration, reply *store.Reply) error {
@@ -243,6 +254,9 @@ func (c *Client) hear(l *lease, ttl time.Duration, reply *store.Reply) error {
 	now := c.now()
 	err := l.failure(now)
 	if err == nil && reply.Code != wire.OK {
+		if reply.Weight != l.weight {
+			return errOvertaken
+		}
 		err = l.error(errVanished)
 	}
 	if err != nil {

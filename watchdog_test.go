@@ -295,3 +295,19 @@ func TestPassingAHoldOnDoesNotRenewItPastMaxHold(t *testing.T) {
 		require.Greater(t, tl.now(), maxHold)
 	})
 }
+
+func TestWantedIsClosedWithin100Milliseconds(t *testing.T) {
+	inVirtualTime(t, everyKind, func(t *testing.T, tl timeline) {
+		_, h, err := tl.contender(shortLease).try(t.Context(), 0, leasehold.AutoRenew)
+		require.NoError(t, err)
+		go func() {
+			<-h.Wanted()
+			h.Unlock()
+		}()
+		const queues = time.Second + time.Millisecond
+		tl.sleepUntil(queues)
+		_, _, err = tl.rival().try(t.Context(), promptly, leasehold.AutoRenew)
+		require.NoError(t, err)
+		require.Greater(t, tl.now(), queues)
+	})
+}

@@ -20,9 +20,12 @@ type Rule[T any] struct {
 	// Wait and Lease are those of [Mutex.TryLock]. Left zero, they make one
 	// attempt, and renew the lease for as long as the call runs.
 	Wait, Lease time.Duration
+	// Limit, if above zero, lets that many calls run at once for each key. The lock is
+	// then a [Semaphore], which is not re-entrant.
+	Limit int
 	// Busy is what a refused caller is told.
 	Busy string
-	// Options configure the Mutex.
+	// Options configure the lock.
 	Options []LockOption
 }
 
@@ -77,7 +80,7 @@ func Wrap[In, Out any](c *Client, r Rule[In], fn func(context.Context, In) (Out,
 			return out, err
 		}
 		ran := false
-		err = c.Mutex(name, r.Options...).Do(ctx, r.Wait, r.Lease, func(ctx context.Context) (err error) {
+		err = r.lock(c, name).do(ctx, r.Wait, r.Lease, func(ctx context.Context) (err error) {
 			ran = true
 			out, err = fn(ctx, in)
 			return err
@@ -90,6 +93,14 @@ func Wrap[In, Out any](c *Client, r Rule[In], fn func(context.Context, In) (Out,
 	}
 }
 
+// lock returns what one call takes.
+func (r Rule[T]) lock(c *Client, name string) lock {
+	if r.Limit != 0 {
+		return lock{&c.Semaphore(name, r.Limit, r.Options...).spec, 1}
+	}
+	return c.Mutex(name, r.Options...).spec.whole()
+}
+
 // check says why no call could succeed under the rule.
 func (r Rule[T]) check(c *Client) error {
 	switch {
@@ -98,7 +109,7 @@ func (r Rule[T]) check(c *Client) error {
 	case r.Key != nil && len(r.Name)+len(":k") > maxName:
 		return invalid("the name has %d bytes, which leaves no room for a key within %d; shorten it", len(r.Name), maxName)
 	}
-	return c.Mutex(r.Name, r.Options...).spec.whole().check(r.Lease)
+	return r.lock(c, r.Name).check(r.Lease)
 }
 
 // wrap names the rule in err.

@@ -79,7 +79,7 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	ran := false
-	err = g.client.Mutex(name, g.rule.Options...).Do(r.Context(), g.rule.Wait, g.rule.Lease, func(ctx context.Context) error {
+	err = g.do(r.Context(), name, func(ctx context.Context) error {
 		ran = true
 		held := r.WithContext(ctx)
 		defer passBack(held, r)
@@ -94,6 +94,13 @@ func (g *guard) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Retry-After", "1")
 	}
 	g.respond(w, r, refusal)
+}
+
+func (g *guard) do(ctx context.Context, name string, fn func(context.Context) error) error {
+	if g.rule.Limit > 0 {
+		return g.client.Semaphore(name, g.rule.Limit, g.rule.Options...).Do(ctx, 1, g.rule.Wait, g.rule.Lease, fn)
+	}
+	return g.client.Mutex(name, g.rule.Options...).Do(ctx, g.rule.Wait, g.rule.Lease, fn)
 }
 
 // passBack copies what callers expect a handler to have left in their request:

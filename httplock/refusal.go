@@ -38,7 +38,8 @@ func Refuse(w http.ResponseWriter, r *http.Request, refusal Refusal) {
 // what the caller must not see.
 func noKey(err error) Refusal {
 	message := "the request has no usable key"
-	if missing, ok := errors.AsType[missingError](err); ok {
+	var missing missingError
+	if errors.As(err, &missing) {
 		message = missing.Error()
 	}
 	return Refusal{http.StatusBadRequest, message, err}

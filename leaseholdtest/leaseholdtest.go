@@ -18,6 +18,7 @@ import (
 
 	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/internal/embedded"
+	"github.com/leasehold/leasehold/internal/testhook"
 )
 
 // A connection is how a Client of this package reaches its server.
@@ -95,7 +96,7 @@ func Busy(tb testing.TB, lock Locker) (release func()) {
 	tb.Helper()
 	_, hold, err := lock.TryLock(context.Background(), 0, leasehold.AutoRenew)
 	check(tb, "Busy", err)
-	return keep(tb, lock, hold)
+	return keep(tb, hold)
 }
 
 // BusyPermits is [Busy] for n permits of a semaphore.
@@ -103,12 +104,15 @@ func BusyPermits(tb testing.TB, s *leasehold.Semaphore, n int) (release func()) 
 	tb.Helper()
 	_, hold, err := s.TryAcquire(context.Background(), n, 0, leasehold.AutoRenew)
 	check(tb, "BusyPermits", err)
-	return keep(tb, s, hold)
+	return keep(tb, hold)
 }
 
-func keep(tb testing.TB, lock any, hold *leasehold.Hold) (release func()) {
+func keep(tb testing.TB, hold *leasehold.Hold) (release func()) {
 	// Unlock fails only if the test has broken the lock, or its server, itself.
-	release = sync.OnceFunc(func() { withoutMinHold(lock, hold).Unlock() })
+	release = sync.OnceFunc(func() {
+		testhook.DropMinHold(hold)
+		hold.Unlock()
+	})
 	tb.Cleanup(release)
 	return release
 }

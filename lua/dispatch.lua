@@ -15,6 +15,7 @@ local function parse(text)
     ms = ms, ttl = tonumber(ms), weight = weight, shape = shape, label = '',
     first = flags:find('1'), queue = flags:find('q'), fenced = flags:find('f'),
     tombstone = flags:find('t'), announce = flags:find('a'), exact = flags:find('e'),
+    downgraded = flags:find('d'),
   }
   if more <= #text then
     local baseSize, channelSize, at
@@ -28,6 +29,9 @@ local function parse(text)
   end
   terms.layout = layoutOf(terms)
   terms.run = verbs[verb] or use(manage)[verb] or use(latch)[verb] or use(record)[verb]
+  if terms.downgraded then
+    terms.run = use(manage).downgrading(terms.run)
+  end
   return terms
 end
 

@@ -4,6 +4,10 @@ local function manage()
   local q = use(queue)
   local m = {}
 
+  local function fieldOf(claim)
+    return t.layout.field and t.layout.field(owner, claim) or owner
+  end
+
   -- depth: writes how many holds the owner has, and renews as renew does. The depth
   -- is absolute, and a request older than the last changes nothing. A bare grant
   -- gets its record here. With exact, the time left becomes ms even if it was more.
@@ -28,8 +32,48 @@ local function manage()
       t.layout.expire(owner, t, t.ms)
     end
     q.write(owner, record, math.max(left, t.ttl, 1))
-    call('hset', key, t.layout.field and t.layout.field(owner, t) or owner, t.depth)
+    call('hset', key, fieldOf(t), t.depth)
     return OK
+  end
+
+  -- Returns a verb that first makes the owner a reader, if it is still the writer. That
+  -- is one step, so no other writer gets in.
+  function m.downgrading(verb)
+    return function()
+      local writer = { weight = whole(WRITER), shape = RWMUTEX }
+      local left = t.layout.left(owner, writer)
+      local record = left and left > 0 and q.read(owner)
+      if record then
+        local depth = call('hget', key, fieldOf(writer))
+        t.layout.vacate(owner, writer)
+        record.rest = record.rest:gsub('^%d+', t.weight)
+        q.write(owner, record, left)
+        t.layout.seat(owner, t, whole(left))
+        call('hset', key, fieldOf(t), depth)
+        q.settle(true)
+        if t.announce then
+          announce()
+        end
+      end
+      return verb()
+    end
+  end
+
+  -- wanted: says whether anyone waits. Without a queue, those who wait are the
+  -- subscribers of the lock's channel.
+  --   Terms    announce, for a lock that has no queue
+  --   Keys     the hash, :queue, :shares
+  --   Replies  OK, or GONE
+  function m.wanted()
+    if not t.announce then
+      return call('exists', queueKey) == 1 and q.settle().queued and OK or GONE
+    end
+    for _, count in ipairs(t.redisson and { 'numsub', 'shardnumsub' } or { 'numsub' }) do
+      if (redis.pcall('pubsub', count, t.channel or key)[2] or 0) > 0 then
+        return OK
+      end
+    end
+    return GONE
   end
 
   -- resume: moves a seat to a new owner.

@@ -56,9 +56,14 @@ function queue()
     return { shape = shape, used = used or 0, due = due }
   end
 
+  local function sameKind(shape, other)
+    return shape == other or match(shape, '^%a+') == match(other, '^%a+')
+  end
+
+  -- A claim is measured against the size that it names itself.
   local function fits(lock, claim)
     return not closed and (not lock.shape or
-      (lock.shape == claim.shape and lock.used + claim.weight <= tonumber(match(claim.shape, '%d+$'))))
+      (sameKind(lock.shape, claim.shape) and lock.used + claim.weight <= tonumber(match(claim.shape, '%d+$'))))
   end
 
   local function tell(id, message)
@@ -152,7 +157,7 @@ function queue()
         call('zrem', queueKey, other)
       end
     end
-    return { BUSY, lock.due, rank }
+    return { BUSY, lock.due, rank, lock.holder and lock.holder.id }
   end
 
   -- Starts the real lease. Only a lease shorter than a place may cut the
@@ -216,7 +221,7 @@ function queue()
       return checkIn()
     end
     local lock = q.look()
-    if lock.shape and lock.shape ~= t.shape then
+    if lock.shape and not sameKind(lock.shape, t.shape) then
       return 'SHAPE ' .. lock.shape
     end
     if not lock.queued and fits(lock, t) then

@@ -119,9 +119,10 @@ func TestRLockInsideAWriteHoldReentersTheWrite(t *testing.T) {
 		ctx, inner := read.holdIn(ctx, longLease)
 		_, innermost := write.holdIn(ctx, longLease)
 		write.hasDepths("3")
+		read.isBusy()
 		write.release(innermost)
 		write.release(outer)
-		read.isBusy()
+		write.isBusy()
 		read.release(inner)
 		assert.Empty(t, s.storedKeys())
 	})
@@ -155,5 +156,56 @@ func TestForceUnlockFreesEveryReader(t *testing.T) {
 		write.hold(longLease)
 		requireOnly(t, causeOf(t, first), leasehold.ErrLost)
 		requireOnly(t, causeOf(t, second), leasehold.ErrLost)
+	})
+}
+
+func TestReleasingTheWriteAroundAReadIsADowngrade(t *testing.T) {
+	onRWMutex(t, allTopologies, func(t *testing.T, s scene, read, write subject) {
+		ctx, writer := write.hold(longLease)
+		ctx, reader := read.holdIn(ctx, longLease)
+		otherReader := s.as(asReader).lock(s.client()).queue()
+		otherWriter := s.as(asWriter).lock(s.client()).queue()
+
+		write.release(writer)
+		otherReader.granted().release()
+		assert.ErrorContains(t, write.fails(ctx, 0, longLease, leasehold.ErrInvalid), "upgrade")
+		_, first := read.holdIn(ctx, longLease)
+		_, second := read.holdIn(ctx, longLease)
+		read.hasDepths("3")
+		read.release(first)
+		read.release(second)
+		require.NoError(t, reader.Extend(t.Context(), longLease))
+		require.NoError(t, ctx.Err())
+		inTurn(t, reader, otherWriter)
+		s.drains()
+	})
+}
+
+func TestADowngradeLetsNoQueuedWriterIn(t *testing.T) {
+	onRWMutex(t, allTopologies, func(t *testing.T, s scene, _, _ subject) {
+		c := s.client(withShortLease)
+		ctx, writer := s.as(asWriter).lock(c).hold(leasehold.AutoRenew)
+		ctx, reader := s.as(asReader).lock(c).holdIn(ctx, leasehold.AutoRenew)
+		next := s.as(asWriter).lock(s.client()).queue()
+		require.NoError(t, writer.Unlock())
+		outlasts(t, ctx, reader, shortLease)
+		inTurn(t, reader, next)
+	})
+}
+
+func TestADowngradeThatIsLostOrOvertakesARenewalLosesNoHold(t *testing.T) {
+	contract(t, []lockKind{asWriter}, linkable, func(t *testing.T, s scene) {
+		c, link := s.linked(leasehold.WithLease(4*shortLease), leasehold.WithTimeout(time.Second))
+		ctx, writer := s.lock(c).hold(leasehold.AutoRenew)
+		ctx, reader := s.as(asReader).lock(c).holdIn(ctx, leasehold.AutoRenew)
+		check, downgrade := link.HoldRequest(sends("renew")), link.HoldRequest(sends("depth"))
+		receive(t, check.Fired())
+		requireOnly(t, writer.Unlock(), leasehold.ErrUnavailable)
+
+		s.as(asReader).lock(s.client()).enter().release()
+		arrive(t, check)
+		arrive(t, downgrade)
+		outlasts(t, ctx, reader, 100*time.Millisecond)
+		require.NoError(t, reader.Unlock())
 	})
 }

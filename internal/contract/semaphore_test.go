@@ -1,6 +1,7 @@
 package contract
 
 import (
+	"context"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -121,18 +122,33 @@ func TestPermitsInUseNeverExceedTheSize(t *testing.T) {
 	})
 }
 
-func TestOnlyAnIdleSemaphoreTakesAnotherSize(t *testing.T) {
+func TestEachRequestIsMeasuredAgainstTheSizeThatItNames(t *testing.T) {
 	onSemaphore(t, func(t *testing.T, s scene, take func(int) subject) {
-		larger := s.permits(s.client(), 1, 1<<30)
-		_, h := take(1).hold(longLease)
-		assert.ErrorContains(t, larger.fails(t.Context(), patience, longLease, leasehold.ErrInvalid), "size 5")
-		_, err := larger.locker.(permits).Available(t.Context())
-		requireOnly(t, err, leasehold.ErrInvalid)
-		take(1).hasFree(4)
+		larger := func(n int) subject { return s.permits(s.client(), n, 10) }
+		_, old := take(4).hold(longLease)
+		larger(1).hasFree(6)
+		larger(7).isBusy()
+		_, grown := larger(6).hold(longLease)
+		take(1).hasFree(0)
+		larger(1).isBusy()
 
-		take(1).release(h)
-		larger.hold(longLease)
-		larger.hasFree(1<<30 - 1)
+		// With 6 of 10 still in use, a request that names 5 must go on waiting.
+		waiter := take(1).queue()
+		require.NoError(t, old.Unlock())
+		waiter.overWithin(100 * time.Millisecond)
+		inTurn(t, grown, waiter)
+		s.drains()
+	})
+}
+
+func TestDoHoldsPermitsWhileItsFunctionRuns(t *testing.T) {
+	onSemaphore(t, func(t *testing.T, s scene, take func(int) subject) {
+		sem := take(1).locker.(permits).Semaphore
+		require.NoError(t, sem.Do(t.Context(), 2, 0, leasehold.AutoRenew, func(context.Context) error {
+			take(1).hasFree(3)
+			return nil
+		}))
+		s.drains()
 	})
 }
 

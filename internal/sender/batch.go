@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -18,15 +17,15 @@ import (
 // A batch is operations that share a round trip: a pipeline of script calls, and
 // what goes with them.
 type batch struct {
-	lane        *lane
-	worker      *worker
-	ctx         context.Context
-	ops         []Op
-	pipe        redis.Pipeliner
-	sent        clock.Instant
-	stamp, wall any // They are the monotonic clock and the time of day, as arguments.
-	scope       scope
-	reload      bool // Each call carries the script's text, since each may meet a shard that lacks it.
+	lane   *lane
+	worker *worker
+	ctx    context.Context
+	ops    []Op
+	pipe   redis.Pipeliner
+	sent   clock.Instant
+	clocks *clocks
+	scope  scope
+	reload bool // Each call carries the script's text, since each may meet a shard that lacks it.
 
 	calls    []call
 	one      [1]call
@@ -67,8 +66,8 @@ func (m *Message) awaited() bool { return m.Verb.Promise == wire.Awaited || m.Aw
 // prepare queues the commands of a batch.
 func (w *worker) prepare(ctx context.Context, ops []Op, now clock.Instant) *batch {
 	l, need := w.lane, needOf(ops)
-	b := &batch{lane: l, worker: w, ctx: ctx, ops: ops, pipe: l.rdb.Pipeline(), sent: now, stamp: wire.Stamp(now)}
-	b.wall = time.Now().UnixMilli()
+	b := &batch{lane: l, worker: w, ctx: ctx, ops: ops, pipe: l.rdb.Pipeline(), sent: now}
+	b.clocks = l.sender.clocksAt(now)
 	b.calls, b.scope = b.one[:0], l.currentScope()
 	b.reload = b.scope == sharded && !l.loaded.Load()
 	b.guard, b.acks = l.guard.plan(need, now), l.acks.plan(need, now)

@@ -56,7 +56,7 @@ func (b *batch) encode(ops []Op, mode wire.Mode, apart bool) []any {
 	if mode&wire.Guard != 0 {
 		brief = b.guard.brief
 	}
-	args = append(args, mode.Arg(), b.stamp, s.prefix, s.process, brief, b.wall)
+	args = append(args, mode.Arg(), b.clocks.stamp, s.prefix, s.process, brief, b.clocks.wall)
 	for _, op := range ops {
 		m := op.Outgoing()
 		args = append(args, m.ID, b.termsOf(m))
@@ -83,6 +83,22 @@ func (b *batch) termsOf(m *Message) any {
 type knownTerms struct {
 	terms wire.Terms
 	text  any
+}
+
+// clocks are the monotonic clock and the time of day, as arguments. Both count in
+// milliseconds, so the batches of one millisecond share them.
+type clocks struct {
+	at          clock.Instant
+	stamp, wall any
+}
+
+func (s *Sender) clocksAt(now clock.Instant) *clocks {
+	c, at := s.clocks.Load(), now.Floor(time.Millisecond)
+	if c == nil || c.at != at {
+		c = &clocks{at, wire.Stamp(at), time.Now().UnixMilli()}
+		s.clocks.Store(c)
+	}
+	return c
 }
 
 // traffic tells when records are worth saving: in a batch of 16 operations, or

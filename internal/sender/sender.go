@@ -104,6 +104,7 @@ type Sender struct {
 	single  *lane   // It is nil on a cluster.
 	cluster *router // It is nil on one server.
 	traffic traffic
+	clocks  atomic.Pointer[clocks]
 	reached atomic.Bool
 	// The arguments that are the same in every call are boxed once.
 	digest, prefix, process any

@@ -63,6 +63,8 @@ type Reply struct {
 	// Server identifies the data set that answered, or is empty if that is unknown.
 	Server string
 	From   *primary.Server
+	// Weight is that of the request.
+	Weight int64
 	// Queued is set if a refused owner has a place in the queue.
 	Queued bool
 	// Twinned is set if another server may have the request too: one that got an earlier

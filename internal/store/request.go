@@ -57,7 +57,7 @@ func (r *request) Done(a *sender.Answer) {
 		r.fail(fault.Unavailable(a.Err))
 		return
 	}
-	reply := Reply{Sent: t.sent, Server: a.Standing.ID, From: a.Standing.Server, Twinned: a.NeedsAcks || t.effect != none}
+	reply := Reply{Sent: t.sent, Weight: r.Weight, Server: a.Standing.ID, From: a.Standing.Server, Twinned: a.NeedsAcks || t.effect != none}
 	reply.Decode(r.Verb, a.Value)
 	reply.Queued = reply.Code == wire.Busy && r.Flags.Has(wire.Queue)
 	reply.Bare = reply.Bare && t.server.cfg.Bare // Elsewhere a holder with no record will never have one.

@@ -82,6 +82,11 @@ func (s *Session) NewID() string {
 	return string(strconv.AppendUint(id, s.owners.Add(1), 10))
 }
 
+// Owns reports whether id is an owner that NewID gave out, and not a placeholder for one.
+func (s *Session) Owns(id string) bool {
+	return strings.HasPrefix(id, s.ID) && strings.Count(id, ":") == 1
+}
+
 // NewOp returns an Op from the pool, to which [Op.Outcome] returns it.
 func (s *Session) NewOp(terms wire.Terms, key, id string) *Op {
 	op, _ := s.ops.Get().(*Op)

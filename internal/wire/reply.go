@@ -61,11 +61,8 @@ type LatchState struct {
 // ErrNotALock is the error for a key that the library must leave alone.
 var ErrNotALock = fault.Invalid("its key holds something that is not a lock; use another name or prefix")
 
-// ErrShape is the error for a name that is in use as another shape.
+// ErrShape is the error for a name that is in use as another kind.
 func ErrShape(inUse Shape) error {
-	if inUse.Kind == Semaphore {
-		return fault.Invalid("the name is in use as a semaphore of size %d; use that kind and size, or another name", inUse.Size)
-	}
 	return fault.Invalid("the name is in use as a %s; use that kind, or another name", inUse.Kind)
 }
 

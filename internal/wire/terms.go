@@ -57,19 +57,20 @@ func number(text string) int64 {
 }
 
 // Flags modify a verb. Each travels as the letter at its place in flagLetters.
-type Flags uint8
+type Flags uint16
 
-const flagLetters = "1qftabe"
+const flagLetters = "1qftabed"
 
 // The flags.
 const (
-	First    Flags = 1 << iota // The owner's first request, which alone may create it.
-	Queue                      // Take a place if the lock is busy.
-	Fenced                     // Give the owner a token.
-	Bury                       // Leave a tombstone, to refuse a first request that is still on its way.
-	Announce                   // Wake the waiters of a lock that has no queue.
-	NoRecord                   // The owner has no record to delete.
-	Exact                      // Set the time left even if that lowers it.
+	First      Flags = 1 << iota // The owner's first request, which alone may create it.
+	Queue                        // Take a place if the lock is busy.
+	Fenced                       // Give the owner a token.
+	Bury                         // Leave a tombstone, to refuse a first request that is still on its way.
+	Announce                     // Wake the waiters of a lock that has no queue.
+	NoRecord                     // The owner has no record to delete.
+	Exact                        // Set the time left even if that lowers it.
+	Downgraded                   // If the owner is still the writer, first make it a reader.
 )
 
 // Has reports whether the flag is set.

@@ -32,6 +32,7 @@ var (
 	Release   = &Verb{Name: "release", Resend: UntilDone, Vote: AnyMajority, Promise: Nothing, Owned: true, read: readRelease}
 	Peek      = &Verb{Name: "peek", Resend: WhileWanted, Vote: SameHolder, Promise: Nothing, read: readPeek}
 	Inspect   = &Verb{Name: "inspect", Resend: WhileWanted, Vote: SameHolder, Promise: Nothing, read: readInspect}
+	Wanted    = &Verb{Name: "wanted", Resend: WhileWanted, Vote: AnyMajority, Promise: Nothing}
 	Break     = &Verb{Name: "force", Resend: OnlyIfUnsent, Vote: AnyMajority, Promise: Nothing}
 	Force     = &Verb{Name: "force", Resend: OnlyIfUnsent, Vote: LookFirst, Promise: Nothing}
 	LatchSet  = &Verb{Name: "latchset", Resend: WhileWanted}
