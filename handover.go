@@ -70,7 +70,7 @@ func (h *Hold) HandOver(ctx context.Context) (string, error) {
 		return "", lock.wrap(err)
 	}
 	h.cancel(lock.wrap(fmt.Errorf("%w: it has been handed over", ErrNotHeld)))
-	lock.emit(&h.ctx, EventReleased, c.now().Sub(h.since), nil)
+	lock.emit(&h.ctx, Event{Type: EventReleased, Duration: c.now().Sub(h.since)})
 	text, err := json.Marshal(t)
 	return ticketPrefix + base64.RawURLEncoding.EncodeToString(text), err
 }

@@ -123,7 +123,7 @@ func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, er
 	}
 	c.calls.Add(-1)
 	if c.observers != nil {
-		a.emit(a.ctx, eventFor(err), c.now().Sub(began), err)
+		a.emit(a.ctx, Event{Type: eventFor(err), Duration: c.now().Sub(began), Waited: a.waiter.waited, Err: err})
 	}
 	if err != nil {
 		return a.ctx, nil, err

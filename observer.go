@@ -10,7 +10,7 @@ import (
 // An Observer is told what happens to a Client's locks. It must be safe for
 // concurrent use.
 //
-// [EventRenewed] and [EventLost] come from one background goroutine, so a slow
+// [EventRenewed], [EventLost] and the events about a server come from one background goroutine, so a slow
 // Observer delays neither a renewal nor the end of a hold's context; if it falls
 // far behind, EventRenewed is dropped. The other events come from the caller's
 // goroutine. ctx is the caller's context or the hold's, and may have ended.
@@ -31,6 +31,11 @@ const (
 	EventRenewed  EventType = "renewed"
 	EventLost     EventType = "lost"
 	EventReleased EventType = "released" // also after a loss, and on hand-over
+
+	// These two are about a server, so their Event has only a Duration: how much more
+	// time the Client has seen pass in that state. They come about once a second.
+	EventGrace     EventType = "grace"      // a new primary grants nothing yet
+	EventNoReplica EventType = "no_replica" // a replica is away, so holds rest on short trust
 )
 
 // An Event is one thing that happened to a lock.
@@ -42,7 +47,9 @@ type Event struct {
 	// Duration is how long the call took, for EventAcquired, EventBusy and
 	// EventFailed; and how long the lock was held, for EventLost and EventReleased.
 	Duration time.Duration
-	Err      error
+	// Waited is set on the outcome of a call that had an EventWaited.
+	Waited bool
+	Err    error
 }
 
 func eventFor(err error) EventType {
@@ -55,12 +62,26 @@ func eventFor(err error) EventType {
 	return EventFailed
 }
 
-func (s *spec) emit(ctx context.Context, t EventType, d time.Duration, err error) {
-	if s.kind == KindLatch {
-		return
+// emit tells the Observers of an event on this lock.
+func (s *spec) emit(ctx context.Context, e Event) {
+	if s.kind != KindLatch && s.client.observers != nil {
+		e.Kind, e.Name, e.Label = s.kind, s.name(), s.label
+		s.client.emit(ctx, e)
 	}
-	for _, o := range s.client.observers {
-		o.Observe(ctx, Event{Type: t, Kind: s.kind, Name: s.name(), Label: s.label, Duration: d, Err: err})
+}
+
+func (c *Client) emit(ctx context.Context, e Event) {
+	for _, o := range c.observers {
+		o.Observe(ctx, e)
+	}
+}
+
+// spent tells the Observers of time that a server has spent in trouble.
+func (c *Client) spent(grace, noReplica time.Duration) {
+	for _, e := range []Event{{Type: EventGrace, Duration: grace}, {Type: EventNoReplica, Duration: noReplica}} {
+		if e.Duration > 0 && c.observers != nil {
+			c.reporter.post(false, func() { c.emit(c.session.Context, e) })
+		}
 	}
 }
 

@@ -55,7 +55,7 @@ func (h *Hold) Unlock() error {
 		c.log().ErrorContext(&h.ctx, "leasehold: unlock failed", "lock", h.lock.name(), "error", err)
 	}
 	if c.observers != nil {
-		h.lock.emit(&h.ctx, EventReleased, c.now().Sub(h.since), err)
+		h.lock.emit(&h.ctx, Event{Type: EventReleased, Duration: c.now().Sub(h.since), Err: err})
 	}
 	return err
 }
@@ -153,7 +153,7 @@ func (h *Hold) reportLoss(err error) {
 		if unreleased && errors.Is(err, errExpired) {
 			c.log().WarnContext(&h.ctx, "leasehold: a lease ran out before Unlock", "lock", h.lock.name(), "error", err)
 		}
-		h.lock.emit(&h.ctx, EventLost, held, err)
+		h.lock.emit(&h.ctx, Event{Type: EventLost, Duration: held, Err: err})
 	})
 }
 

@@ -104,6 +104,6 @@ func (w *waiter) deadline() clock.Instant {
 func (w *waiter) report() {
 	if !w.waited {
 		w.waited = true
-		w.spec.emit(w.ctx, EventWaited, 0, nil)
+		w.spec.emit(w.ctx, Event{Type: EventWaited})
 	}
 }

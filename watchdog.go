@@ -226,7 +226,7 @@ func (w *watchdog) follow(l *lease, op *store.Op) *store.Op {
 			return
 		}
 		if renewal && c.observers != nil {
-			c.reporter.post(false, func() { l.root.lock.emit(&l.root.ctx, EventRenewed, 0, nil) })
+			c.reporter.post(false, func() { l.root.lock.emit(&l.root.ctx, Event{Type: EventRenewed}) })
 		}
 		c.mu.Lock()
 		l.bare = l.bare && verb != wire.Depth

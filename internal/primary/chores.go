@@ -104,7 +104,7 @@ func (t *Tracker) Chores(now clock.Instant) (chores []Chore, next clock.Instant)
 			add(Chore{Task: Listen})
 		}
 		// A server whose replicas follow is vouched for by each report, so it is never dialled.
-		if s.dials() && s.view.following() < s.record.Replicas && due(&p.dial, s.lapsing(), lookEvery) {
+		if s.dials() && s.lacksReplica() && due(&p.dial, s.lapsing(), lookEvery) {
 			add(Chore{Task: Dial, Uncounted: p.deaf || s.sentinels < 0})
 		}
 	}

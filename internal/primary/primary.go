@@ -72,6 +72,7 @@ type Server struct {
 	marks []mark        // They are oldest first.
 	wrote clock.Instant // When the latest write was answered.
 	plan  plan
+	spent Spent
 }
 
 // An identity is what does not change about a Server.

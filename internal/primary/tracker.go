@@ -64,6 +64,8 @@ type Events struct {
 	Chores bool
 	// Met is the Report's Details, if the server is new.
 	Met string
+	// Spent is time that has not been reported before.
+	Spent Spent
 }
 
 // ErrUnreadable means that a Report is of no use to the rules.
@@ -105,7 +107,9 @@ func (t *Tracker) Observe(x Exchange, r *Report) (Standing, Events, error) {
 	}
 
 	edit := s.edit
+	s.spend(x.Sent)
 	s.learn(x, r, v)
+	events.Spent = s.flush()
 	standing := Standing{Server: s, ID: v.id, At: x.Now, Recorded: s.record.Replicas, Following: v.following()}
 	standing.Deferral = s.deferral(r.Closed, x.Now)
 	if x.Wrote && s.Durable() != clock.Never {

@@ -21,6 +21,7 @@ func (s *Server) notify(e primary.Events) {
 	if e.Replaced {
 		s.cfg.Replaced()
 	}
+	s.cfg.Spent(e.Spent.Grace, e.Spent.NoReplica)
 	policy, limit := primary.Field(e.Met, "maxmemory_policy"), primary.Field(e.Met, "maxmemory")
 	if policy != "" && policy != "noeviction" && limit != "0" {
 		s.session.Warn("the server may evict locks when its memory is full, and each then has two holders; "+
