@@ -190,7 +190,8 @@ func (a *actor) findTicket() *ticket {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, ticket := range w.tickets {
-		if ticket.tries == 0 || ticket.tries < 3 && a.chance(0.3) {
+		// A failover can lose a resume, and the ticket then works again.
+		if ticket.tries == 0 || !w.failovers && ticket.tries < 3 && a.chance(0.3) {
 			ticket.tries++
 			return ticket
 		}

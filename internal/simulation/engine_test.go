@@ -38,6 +38,7 @@ for _, key in ipairs(real.call('keys', '*')) do
     immortal[#immortal + 1] = key
   elseif math.floor(ttl / SCALE) < NOW then
     real.call('del', key)
+    writes[#writes + 1] = { 'del', key }
   else
     found[#found + 1] = key
   end
@@ -103,7 +104,7 @@ type execution struct {
 	reply           any
 	published       [][2]string // Each is a channel and a payload.
 	found, immortal []any       // They are the keys before the call, with an expiry and without.
-	writes          []any       // Each is a command.
+	wrote           bool
 }
 
 func newEngine(t *testing.T, addr, source string) *engine {
@@ -132,7 +133,7 @@ func (e *engine) outside(job func()) {
 	<-e.done
 }
 
-// execute runs the script on a server, at the present time.
+// execute runs the script on a server, at the present time, and adds to its stream.
 func (e *engine) execute(n *node, keys []string, args []any) (x execution, err error) {
 	args = append(slices.Clone(args), n.serverInfo(), n.replicationInfo(), n.sentinelCount(), epoch, n.group.world.now().Microseconds())
 	var values []any
@@ -140,7 +141,10 @@ func (e *engine) execute(n *node, keys []string, args []any) (x execution, err e
 	if err != nil {
 		return x, err
 	}
-	x.reply, x.found, x.immortal, x.writes = values[0], values[2].([]any), values[3].([]any), values[4].([]any)
+	x.reply, x.found, x.immortal = values[0], values[2].([]any), values[3].([]any)
+	for _, command := range values[4].([]any) {
+		n.stream, x.wrote = append(n.stream, write{command.([]any), time.Now()}), true
+	}
 	for _, message := range values[1].([]any) {
 		pair := message.([]any)
 		x.published = append(x.published, [2]string{pair[0].(string), pair[1].(string)})

@@ -263,9 +263,6 @@ func (w *world) run(n *node, f *flight) outcome {
 			n.ended[o.owner] = true
 		}
 	}
-	for _, command := range x.writes {
-		n.stream = append(n.stream, write{command.([]any), time.Now()})
-	}
 	for _, message := range x.published {
 		for _, c := range n.group.conns {
 			if c.node == n {
@@ -273,7 +270,7 @@ func (w *world) run(n *node, f *flight) outcome {
 			}
 		}
 	}
-	if len(x.writes) > 0 || slices.ContainsFunc(f.ops, func(o *op) bool { return o.is(wire.Release) }) {
+	if x.wrote {
 		w.inspect(n)
 	}
 	w.checkOwners(n)
