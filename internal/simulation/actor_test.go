@@ -264,10 +264,11 @@ func (a *actor) reenter(ctx context.Context, h *leasehold.Hold) (context.Context
 	}
 	a.expectDepth(2, true)
 	a.pause(400 * time.Millisecond)
+	a.world.mu.Lock()
 	if a.chance(0.3) {
 		ctx, h, inner = innerCtx, inner, h
+		a.seat.weight = 1 // A writer that keeps only its read hold is downgraded.
 	}
-	a.world.mu.Lock()
 	a.ctx, a.hold, a.depth = ctx, h, 0
 	a.world.mu.Unlock()
 	a.expectDepth(1, a.did("unlock one of two", inner.Unlock(), leasehold.ErrLost))
