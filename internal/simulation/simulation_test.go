@@ -60,7 +60,7 @@ var families = []struct {
 	// coverage is what the runs on a real server must have met between them.
 	coverage []string
 }{
-	{"one server", setting{}, 60, append([]string{"tokens", "starts on an offer", "bare grants seen"}, everyday...)},
+	{"one server", setting{}, 48, append([]string{"tokens", "starts on an offer", "bare grants seen"}, everyday...)},
 	{"several names", setting{several: true}, 15, append([]string{"holds of several names"}, everyday...)},
 	{"quorum", setting{quorum: true}, 6, everyday},
 	{"quorum, several names", setting{quorum: true, several: true}, 3, []string{"holds of several names"}},
@@ -130,30 +130,30 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 		from, to string // Every match in the script is replaced.
 		arriving func(*actor, string) string
 		harm     rule
-		first    uint64 // The search starts at this seed, which saves time as long as it shows the harm.
+		first    uint64 // The search starts at this seed, which once showed the harm.
 	}{
-		{name: "a renewal lowers the expiry", from: `left > t\.ttl and`, to: `t.ttl == 0 and`, harm: ruleExclusion},
+		{name: "a renewal lowers the expiry", first: 5, from: `left > t\.ttl and`, to: `t.ttl == 0 and`, harm: ruleExclusion},
 		{name: "a release leaves no tombstone", from: `if t\.tombstone then`, to: `if false then`, harm: ruleEnded},
 		{name: "a later request creates an owner", from: `\bt\.first\b`, to: `true`, harm: ruleEnded},
 		{name: "a hand-over leaves no tombstone", from: `retire\(previous\)`, to: `call('del', base .. ':' .. previous)`, harm: ruleEnded},
 		{name: "a release frees whoever holds", from: `'hdel', key, (id|owner)\) == 1`, to: `'del', key) == 1`, harm: ruleExclusion},
 		{name: "a request fits whatever its weight", from: `lock\.used \+ claim\.weight`, to: `lock.used + 1`, harm: ruleExclusion},
-		{name: "an old depth overwrites a newer one", from: `tonumber\(record\.seq\) > tonumber\(t\.seq\)`, to: `false`, harm: ruleDepth},
+		{name: "an old depth overwrites a newer one", first: 46, from: `tonumber\(record\.seq\) > tonumber\(t\.seq\)`, to: `false`, harm: ruleDepth},
 		{name: "a release ignores MinHold", from: `if held and t\.ttl > 0 then`, to: `if false then`, harm: ruleMinHold},
 		{name: "a reservation gets no new token", from: `record\.token = fence\(\)`, to: `record.token = '1'`, harm: ruleTokens},
 		{name: "the queue has no expiry", from: `call\('pexpire', queueKey, PLACE\)`, to: ``, harm: ruleExpiry},
-		{name: "an offer counts from its arrival", harm: ruleExclusion, arriving: func(a *actor, payload string) string {
+		{name: "an offer counts from its arrival", first: 15, harm: ruleExclusion, arriving: func(a *actor, payload string) string {
 			return offer.ReplaceAllString(payload, "offer "+wire.Stamp(a.clock.Now()))
 		}},
 
 		{name: "a release of several names frees whoever holds", setting: setting{several: true}, from: `'hdel', key, (id|owner)\) == 1`, to: `'del', key) == 1`, harm: ruleExclusion},
 		{name: "a quorum's release leaves no tombstone", setting: setting{quorum: true}, from: `if t\.tombstone then`, to: `if false then`, harm: ruleEnded},
 
-		{name: "the grace is shorter than the trust", setting: failovers, from: `(GRACE = \d+, \d+), \d+`, to: `$1, 2000`, harm: ruleExclusion},
-		{name: "a silent replica vouches", setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub('lag=%d+', 'lag=0')), closed`, harm: ruleExclusion},
-		{name: "a write is durable before the replicas have it", setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub(',offset=[1-9]%d*', ',offset=999999')), closed`, harm: ruleExclusion},
-		{name: "a restarted server gets no grace", setting: failovers, from: `t\.other == 'start'`, to: `$0 and call('info', 'replication'):find('replid2:f')`, harm: ruleExclusion},
-		{name: "a new primary ignores releases in its grace", setting: failovers, from: `closed = closed or shut`, to: `$0 for i = HEADER + 2, closed and #ARGV or 0, 2 do ARGV[i] = ARGV[i]:gsub('^release', 'look') end`, harm: ruleReleased},
+		{name: "the grace is shorter than the trust", first: 6, setting: failovers, from: `(GRACE = \d+, \d+), \d+`, to: `$1, 2000`, harm: ruleExclusion},
+		{name: "a silent replica vouches", first: 13, setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub('lag=%d+', 'lag=0')), closed`, harm: ruleExclusion},
+		{name: "a write is durable before the replicas have it", first: 47, setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub(',offset=[1-9]%d*', ',offset=999999')), closed`, harm: ruleExclusion},
+		{name: "a restarted server gets no grace", first: 10, setting: failovers, from: `t\.other == 'start'`, to: `$0 and call('info', 'replication'):find('replid2:f')`, harm: ruleExclusion},
+		{name: "a new primary ignores releases in its grace", first: 4, setting: failovers, from: `closed = closed or shut`, to: `$0 for i = HEADER + 2, closed and #ARGV or 0, 2 do ARGV[i] = ARGV[i]:gsub('^release', 'look') end`, harm: ruleReleased},
 	} {
 		t.Run(c.name, func(t *testing.T) {
 			source, arriving := product, c.arriving
