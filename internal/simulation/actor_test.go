@@ -190,8 +190,7 @@ func (a *actor) findTicket() *ticket {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, ticket := range w.tickets {
-		// A failover can lose a resume, and the ticket then works again.
-		if ticket.tries == 0 || !w.failovers && ticket.tries < 3 && a.chance(0.3) {
+		if ticket.tries == 0 || ticket.tries < 3 && a.chance(0.3) {
 			ticket.tries++
 			return ticket
 		}
@@ -206,7 +205,7 @@ func (a *actor) resume(ctx context.Context, ticket *ticket) {
 		return
 	}
 	w.mu.Lock()
-	if ticket.uses++; ticket.uses > 1 {
+	if ticket.uses++; ticket.uses > 1 && !w.failovers {
 		w.violate(ruleTicket, "the ticket of %v has resumed again", ticket.owners)
 	}
 	if token := h.Token(); token != ticket.seat.token || token != 0 && token < w.lastToken {

@@ -29,7 +29,6 @@ type group struct {
 	epoch     int // How many failovers there have been.
 	links     []*link
 	conns     []*conn
-	wipes     []time.Time // When it has restarted empty.
 	stopped   bool
 }
 
@@ -183,7 +182,6 @@ func (g *group) restart() {
 	}
 	n.kill()
 	g.sleep(upTo(g.dice, 2*time.Second))
-	g.wipes = append(g.wipes, time.Now())
 	n.boot()
 	n.open()
 }

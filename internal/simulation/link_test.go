@@ -37,7 +37,6 @@ type link struct {
 
 	troubled time.Time            // When the latest fault was over.
 	met      map[string]time.Time // When each replication id first answered.
-	wipes    map[string]int       // For each owner, node.wipes of the latest answer about it.
 	ranAt    time.Duration        // When the request last answered ran, by the server's clock,
 	heardAt  time.Time            // and when that answer came.
 }
@@ -171,9 +170,6 @@ func (l *link) carry(f *flight) error {
 	f.replies, f.acks = result.reply.([]any), l.await(s, f, result.writes)
 	if l.ranAt, l.heardAt = result.at, time.Now(); l.met[result.id].IsZero() {
 		l.met[result.id] = time.Now()
-	}
-	for _, o := range f.ops {
-		l.wipes[o.owner] = max(l.wipes[o.owner], result.wipes)
 	}
 	return nil
 }

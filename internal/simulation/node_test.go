@@ -26,7 +26,6 @@ type node struct {
 	id, formerID string // They are its replication ids.
 	backlog      bool   // It has had a replica, or has been one.
 	stream       []write
-	wipes        int // How many empty restarts its data comes after.
 	feeds        []*feed
 
 	ended   map[string]bool // It has the owners that it has seen released or replaced.
@@ -59,7 +58,7 @@ func (n *node) boot() {
 	g := n.group
 	*n = node{
 		group: g, number: n.number, life: n.life + 1, runID: g.newID(), started: time.Now(),
-		id: g.newID(), wipes: len(g.wipes), ended: map[string]bool{},
+		id: g.newID(), ended: map[string]bool{},
 	}
 }
 
@@ -122,7 +121,7 @@ func (n *node) replicate(ask bool) {
 		for f.loaded && has > len(f.to.stream) && time.Since(n.stream[has-1].at) < f.lag {
 			has--
 		}
-		f.loaded, f.to.stream, f.to.id, f.to.wipes = true, n.stream[:has:has], n.id, n.wipes
+		f.loaded, f.to.stream, f.to.id = true, n.stream[:has:has], n.id
 		if ask || time.Since(f.ackedAt) >= time.Second {
 			f.acked, f.ackedAt = offset(has), time.Now()
 		}

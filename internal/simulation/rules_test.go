@@ -16,7 +16,6 @@ const (
 	ruleTokens    rule = "tokens rise with each owner, and stay through re-entry and hand-over"
 	ruleEnded     rule = "an owner that a server has seen released or replaced never comes back there"
 	ruleReleased  rule = "a released lock that a failover brings back does not stay"
-	ruleTicket    rule = "a ticket resumes once"
 	ruleExpiry    rule = "every key expires, but for a primary's record"
 	ruleErrors    rule = "calls fail only as a faulty network explains"
 
@@ -24,6 +23,7 @@ const (
 	ruleBacked  rule = "Redis keeps a seat for as long as its holder relies on it"
 	ruleMinHold rule = "nobody enters on a seat that MinHold keeps"
 	ruleDepth   rule = "Redis shows the depth last confirmed"
+	ruleTicket  rule = "a ticket resumes once"
 )
 
 // replayWithin is how long a Client that has met the new primary, and whose link is
@@ -117,7 +117,7 @@ func (w *world) checkOwners(n *node) {
 func (w *world) checkBeliefs() (relied []*seat) {
 	for _, a := range w.actors {
 		until, believes := a.believes()
-		if !believes || a.outOfReach() {
+		if !believes {
 			continue
 		}
 		if relied = append(relied, a.seat); !w.failovers {
@@ -132,18 +132,6 @@ func (w *world) checkBeliefs() (relied []*seat) {
 		}
 	}
 	return relied
-}
-
-// outOfReach reports whether the actor's hold was wiped by an empty restart, and its
-// Client has had no answer about it for a whole grace. Nothing can have told it then.
-func (a *actor) outOfReach() bool {
-	l := a.links[0]
-	for _, owner := range a.owners {
-		if known := l.wipes[owner]; known < len(l.group.wipes) && time.Since(l.group.wipes[known]) >= wire.Grace*99/100 {
-			return true
-		}
-	}
-	return false
 }
 
 // checkBacking checks that most servers show what an actor believes of one name.

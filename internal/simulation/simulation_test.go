@@ -149,9 +149,9 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 		{name: "a release of several names frees whoever holds", setting: setting{several: true}, from: `'hdel', key, (id|owner)\) == 1`, to: `'del', key) == 1`, harm: ruleExclusion},
 		{name: "a quorum's release leaves no tombstone", setting: setting{quorum: true}, from: `if t\.tombstone then`, to: `if false then`, harm: ruleEnded},
 
-		{name: "the grace is shorter than the trust", first: 6, setting: failovers, from: `(GRACE = \d+, \d+), \d+`, to: `$1, 2000`, harm: ruleExclusion},
+		{name: "the grace is shorter than the trust", first: 19, setting: failovers, from: `(GRACE = \d+, \d+), \d+`, to: `$1, 2000`, harm: ruleExclusion},
 		{name: "a silent replica vouches", first: 13, setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub('lag=%d+', 'lag=0')), closed`, harm: ruleExclusion},
-		{name: "a write is durable before the replicas have it", first: 47, setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub(',offset=[1-9]%d*', ',offset=999999')), closed`, harm: ruleExclusion},
+		{name: "a write is durable before the replicas have it", first: 123, setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub(',offset=[1-9]%d*', ',offset=999999')), closed`, harm: ruleExclusion},
 		{name: "a restarted server gets no grace", first: 10, setting: failovers, from: `t\.other == 'start'`, to: `$0 and call('info', 'replication'):find('replid2:f')`, harm: ruleExclusion},
 		{name: "a new primary ignores releases in its grace", first: 4, setting: failovers, from: `closed = closed or shut`, to: `$0 for i = HEADER + 2, closed and #ARGV or 0, 2 do ARGV[i] = ARGV[i]:gsub('^release', 'look') end`, harm: ruleReleased},
 	} {

@@ -167,7 +167,7 @@ func (w *world) addActor(t *testing.T, index int) (closers []func() error) {
 	a := &actor{world: w, index: index, clock: clock.New(), dice: rand.New(rand.NewPCG(w.seed, uint64(1+index))), named: map[string]string{}}
 	var rdbs []redis.UniversalClient
 	for _, g := range w.groups {
-		l := &link{world: w, actor: a, group: g, index: index + actorCount*g.index, met: map[string]time.Time{}, wipes: map[string]int{}}
+		l := &link{world: w, actor: a, group: g, index: index + actorCount*g.index, met: map[string]time.Time{}}
 		// The Dialer ignores the address. go-redis would look up a name, even so.
 		rdb := redis.NewClient(&redis.Options{Addr: fmt.Sprint("127.0.0.1:", g.index), Dialer: l.dial, Protocol: 2, DisableIdentity: true})
 		rdb.AddHook(l)
@@ -221,10 +221,10 @@ func (w *world) note(format string, args ...any) {
 
 // An outcome is what a server made of a flight.
 type outcome struct {
-	reply         any // It is an error if the whole call was refused.
-	at            time.Duration
-	id            string // This and the rest describe the server just afterwards.
-	writes, wipes int
+	reply  any // It is an error if the whole call was refused.
+	at     time.Duration
+	id     string // This and the rest describe the server just afterwards.
+	writes int
 }
 
 // A refusal is an error reply.
@@ -275,5 +275,5 @@ func (w *world) run(n *node, f *flight) outcome {
 	}
 	w.checkOwners(n)
 	w.checkBeliefs()
-	return outcome{x.reply, w.now(), n.id, len(n.stream), n.wipes}
+	return outcome{x.reply, w.now(), n.id, len(n.stream)}
 }
