@@ -7,6 +7,7 @@ package wake
 
 import (
 	"container/list"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -47,7 +48,9 @@ type Hub struct {
 	recent  [32]wire.Notice // The latest of those notices, in a ring.
 	owners  map[string]*listener
 	topics  map[string]*topic // They are kept by channel, while someone listens.
-	inboxes map[home]*inbox.Inbox
+	inboxes map[home]*post
+	leaving []*inbox.Inbox // They are closed, and their goroutines may not have ended yet.
+	sweeper *time.Timer
 	closed  bool
 }
 
@@ -55,6 +58,13 @@ type Hub struct {
 type home struct {
 	server int
 	node   *redis.Client
+}
+
+// A post is an inbox, and what it was last used for.
+type post struct {
+	*inbox.Inbox
+	key  string
+	used bool // A waiter has listened there since the last sweep.
 }
 
 // A topic is a channel and its listeners, oldest first.
@@ -78,7 +88,7 @@ type listener struct {
 
 // NewHub returns a Hub that has no servers yet.
 func NewHub(cfg Config) *Hub {
-	return &Hub{cfg: cfg, owners: map[string]*listener{}, topics: map[string]*topic{}, inboxes: map[home]*inbox.Inbox{}}
+	return &Hub{cfg: cfg, owners: map[string]*listener{}, topics: map[string]*topic{}, inboxes: map[home]*post{}}
 }
 
 // Add adds a server. It is called before the Hub is used.
@@ -111,7 +121,7 @@ func (h *Hub) listen(w *Waiter) (live bool) {
 	}
 	t := l.topic
 	for i, s := range sources {
-		in := h.connect(i, s.rdb, s.node)
+		in := h.connect(i, s.rdb, s.node, w.watch.Key)
 		if i == len(t.inboxes) {
 			t.inboxes = append(t.inboxes, in)
 		} else if t.inboxes[i] != in && t.channel != h.cfg.Inbox {
@@ -179,17 +189,22 @@ func (h *Hub) part(l *listener) {
 	}
 }
 
-func (h *Hub) connect(server int, rdb redis.UniversalClient, node bool) *inbox.Inbox {
+func (h *Hub) connect(server int, rdb redis.UniversalClient, node bool, key string) *inbox.Inbox {
 	at := home{server: server}
 	if node {
 		at.node, _ = rdb.(*redis.Client)
 	}
-	if h.inboxes[at] == nil {
-		h.inboxes[at] = inbox.New(rdb, inbox.Config{
+	p := h.inboxes[at]
+	if p == nil {
+		p = &post{Inbox: inbox.New(rdb, inbox.Config{
 			Sharded: h.cfg.Sharded && node, Timeout: h.cfg.Timeout, Needed: h.needed, Message: h.message, Gap: h.gap,
-		})
+		})}
+		h.inboxes[at] = p
 	}
-	return h.inboxes[at]
+	if p.key, p.used = key, true; node && h.sweeper == nil {
+		h.sweeper = time.AfterFunc(sweepEvery, h.sweep)
+	}
+	return p.Inbox
 }
 
 func (t *topic) wake(all bool) {
@@ -270,7 +285,9 @@ func (h *Hub) Reset() {
 func (h *Hub) Close() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	h.closed = true
+	if h.closed = true; h.sweeper != nil {
+		h.sweeper.Stop()
+	}
 	for _, in := range h.inboxes {
 		in.Close()
 	}
@@ -285,5 +302,6 @@ func (h *Hub) Idle() bool {
 			return false
 		}
 	}
-	return true
+	h.leaving = slices.DeleteFunc(h.leaving, (*inbox.Inbox).Idle)
+	return len(h.leaving) == 0
 }
