@@ -23,6 +23,10 @@ func Layers(rdb redis.UniversalClient) (layers []any) {
 		if !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
 			return append(layers, nil)
 		}
+		if v.Kind() == reflect.Pointer && !v.CanInterface() {
+			// It is embedded under an unexported name, and reflect will not hand it out.
+			v = reflect.NewAt(v.Type().Elem(), v.UnsafePointer())
+		}
 		if v.CanInterface() {
 			layers = append(layers, v.Interface())
 		}
@@ -91,16 +95,26 @@ var _ = redis.Cmder.NoRetry
 // read timeout. So all are tried together, with a short one.
 func DropDead(ctx context.Context, rdb *redis.Client) {
 	const pipelinePool, most, patience = 10, 256, 250 * time.Millisecond
-	ctx, cancel := context.WithTimeout(ctx, patience)
-	defer cancel()
 	hasty := rdb.WithTimeout(patience) // It shares the pools, so it is not closed.
 	var pings sync.WaitGroup
 	for range min(pipelinePool+rdb.PoolStats().IdleConns, most) {
 		pings.Go(func() {
+			ctx, cancel := context.WithTimeout(ctx, patience)
+			defer cancel()
 			pipe := hasty.Pipeline()
-			_ = pipe.Process(ctx, Once{redis.NewCmd(ctx, "ping")})
+			_ = pipe.Process(ctx, Once{redis.NewCmd(ctx, "ping", lingering{})})
 			_, _ = pipe.Exec(ctx) // go-redis closes a connection that times out.
 		})
 	}
 	pings.Wait()
+}
+
+// A lingering argument is slow to write, so its command keeps a connection for a moment.
+// One live connection could otherwise serve every ping in turn, and hide the dead ones.
+type lingering struct{}
+
+// MarshalBinary is called by go-redis once it has a connection.
+func (lingering) MarshalBinary() ([]byte, error) {
+	time.Sleep(25 * time.Millisecond)
+	return nil, nil
 }

@@ -2,6 +2,8 @@ package sender
 
 import (
 	"context"
+	"errors"
+	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -165,9 +167,12 @@ func (w *worker) work() {
 		if ops = wanted(ops, now); len(ops) > 0 {
 			b = w.prepare(ctx, ops, now)
 			timer.begin(ops)
-			_, _ = b.pipe.Exec(ctx) // Each command carries its own error.
+			_, err := b.pipe.Exec(ctx) // Each command carries its own error too.
 			if !timer.end() {
 				return
+			}
+			if errors.Is(err, os.ErrDeadlineExceeded) && !didNotRun(err) {
+				l.dropDead() // go-redis's timeout was the shorter. The re-sends follow at once, so this comes first.
 			}
 		}
 		l.mu.Lock()
@@ -199,18 +204,23 @@ func wanted(ops []Op, now clock.Instant) []Op {
 
 // overdue gives up a batch that has gone unanswered.
 func (l *lane) overdue(ops []Op) {
-	cfg := &l.sender.cfg
-	// If that connection has been forgotten on the way, so have the idle ones.
-	now, swept := cfg.Clock.Now(), l.sweptAt.Load()
-	if l.client != nil && now.Sub(clock.Instant(swept)) >= cfg.Timeout && l.sweptAt.CompareAndSwap(swept, int64(now)) {
-		l.sender.Go(func() { goredis.DropDead(cfg.Context, l.client) })
-	}
+	l.sender.Go(l.dropDead)
 	l.mu.Lock()
 	l.slots--
 	l.summon()
 	l.mu.Unlock()
 	l.suspect()
 	finish(ops, ErrTimeout, true)
+}
+
+// dropDead follows a timeout. If that connection was forgotten on the way, so were the idle ones.
+func (l *lane) dropDead() {
+	cfg := &l.sender.cfg
+	now, swept := cfg.Clock.Now(), l.sweptAt.Load()
+	due := swept == 0 || now.Sub(clock.Instant(swept)) >= cfg.Timeout
+	if l.client != nil && due && l.sweptAt.CompareAndSwap(swept, int64(now)) {
+		goredis.DropDead(cfg.Context, l.client)
+	}
 }
 
 // answered notes that the script has run.

@@ -46,7 +46,7 @@ func (l *lane) prove(b *batch, now clock.Instant) *proof {
 	if b.scope == onNode || int64(now) < due || !l.proveAt.CompareAndSwap(due, int64(now.Add(l.sender.cfg.Timeout))) {
 		return nil
 	}
-	args, stem := []any{"eval", proofScript, proofKeys}, "leasehold-proof:"+rand.Text()
+	args, stem := []any{"eval", b.hide(proofScript), proofKeys}, "leasehold-proof:"+rand.Text()
 	for i := range proofKeys {
 		args = append(args, l.sender.cfg.Layout.Key(stem+strconv.Itoa(i)))
 	}
