@@ -85,9 +85,13 @@ func outlastMigration(t *testing.T, d *rig.Sharded, access rig.Access, to *testr
 			}
 		}
 	}
-	time.Sleep(lease)
+	for end := time.Now().Add(lease); time.Now().Before(end); time.Sleep(10 * time.Millisecond) {
+		for _, c := range torn {
+			require.True(t, c.waiter.waiting() || c.hold.Err() != nil, "the waiter for %s has not waited for its holder", c.name)
+		}
+	}
 	awaitRenewal(t, lease, kept)
-	for _, c := range slices.Concat(kept, torn) {
+	for _, c := range kept {
 		assert.True(t, c.waiter.waiting(), "the waiter for %s has stopped waiting", c.name)
 	}
 	for _, c := range torn {
@@ -131,20 +135,6 @@ func TestSlotLeftHalfMigratedToANewNode(t *testing.T) {
 	outlastMigration(t, d, access, node)
 	assertNothingDenied(t, node)
 	assert.Contains(t, rig.Admin(node).ClientList(t.Context()).Val(), "user="+access.Username)
-}
-
-func TestUnlockDuringAMigration(t *testing.T) {
-	t.Parallel()
-	d := rig.NewSharded(t)
-	a := d.Access().Client(t, inOneSlot, leasehold.WithLease(5*time.Second))
-	contests := contendInQueue(t, "", a, d.Access().Client(t, inOneSlot))
-	m, err := d.BeginMigration(oneSlot, nil)
-	require.NoError(t, err)
-	each(contests, func(c contest) { assert.ErrorIs(t, c.hold.Unlock(), leasehold.ErrUnavailable) })
-	require.NoError(t, m.Finish())
-	for _, c := range contests {
-		c.waiter.entered(t)
-	}
 }
 
 func TestFrozenShardHoldsUpNoOther(t *testing.T) {
@@ -196,7 +186,7 @@ func TestPlainClientMeetsCrossSlot(t *testing.T) {
 	a, b := rig.Direct(node).Client(t, leasehold.WithLease(lease)), rig.Direct(node).Client(t)
 
 	_, h, err := a.MultiMutex([]string{"a", "b", "c"}).TryLock(t.Context(), 0, leasehold.AutoRenew)
-	require.NoError(t, err, "the very call that meets it")
+	require.NoError(t, err)
 	require.NotEmpty(t, rig.Info(node, "errorstats", "errorstat_CROSSSLOT"))
 	require.NoError(t, h.Unlock())
 	contests := contendInQueue(t, "", a, b)

@@ -23,6 +23,7 @@ import (
 	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/internal/embedded"
 	"github.com/leasehold/leasehold/internal/faultlink"
+	"github.com/leasehold/leasehold/internal/mockproxy"
 	"github.com/leasehold/leasehold/internal/syncbuf"
 	"github.com/leasehold/leasehold/internal/testredis"
 )
@@ -33,6 +34,8 @@ const patience = 20 * time.Second
 // TestMain fails the run if a goroutine of the library outlives the tests.
 //
 // LEASEHOLD_REDIS_SERVER picks the server's binary, and LEASEHOLD_RESP=2 picks RESP2.
+// LEASEHOLD_LUA names a Lua 5.4 interpreter, which then runs the scripts for the shared servers.
+// LEASEHOLD_KVROCKS names a Kvrocks binary to run in place of Redis.
 func TestMain(m *testing.M) {
 	if job := os.Getenv(jobVariable); job != "" {
 		if err := runChild(job); err != nil {
@@ -46,7 +49,7 @@ func TestMain(m *testing.M) {
 	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		parallel = "48"
 	}
-	if err := flag.Set("test.parallel", parallel); err != nil {
+	if err := errors.Join(flag.Set("test.parallel", parallel), useKvrocks()); err != nil {
 		panic(err)
 	}
 	logging.Disable()
@@ -146,11 +149,20 @@ func shared[T interface{ Close() }](start func() (T, error), addrs func(T) []str
 	}
 }
 
-func sharedServers(n int) func(*testing.T) []string {
+func addrOf[T interface{ Addr() string }](s T) []string { return []string{s.Addr()} }
+
+// behindLua has each test's scripts run by an interpreter of its own.
+func behindLua(interpreter string, server func(*testing.T) []string) func(*testing.T) []string {
+	return func(t *testing.T) []string { return addrOf(mockproxy.NewLua(t, interpreter, server(t)[0])) }
+}
+
+func sharedServers(n int, args ...string) func(*testing.T) []string {
 	starts := make([]func(*testing.T) []string, n)
 	for i := range starts {
-		starts[i] = shared(func() (*testredis.Server, error) { return testredis.Start() },
-			func(s *testredis.Server) []string { return []string{s.Addr()} })
+		starts[i] = shared(func() (*testredis.Server, error) { return testredis.Start(args...) }, addrOf)
+		if interpreter := os.Getenv("LEASEHOLD_LUA"); interpreter != "" {
+			starts[i] = behindLua(interpreter, starts[i])
+		}
 	}
 	return func(t *testing.T) (addrs []string) {
 		for _, start := range starts {
