@@ -54,7 +54,7 @@ func TestFreeNamesInAMigratingSlotAreGranted(t *testing.T) {
 		assert.ErrorIs(t, try(t, k.rival, b, k.name), leasehold.ErrBusy, k.name)
 		assert.NoError(t, h.Unlock(), k.name)
 	}
-	awaitLatch(t, a, b, "latch")()
+	awaitLatch(t, a, b, "free latch")()
 	during, after := contendInQueue(t, "", a, b), contendInQueue(t, "later ", a, b)
 	awaitRenewal(t, lease, during)
 	handOff(t, during)
@@ -196,4 +196,19 @@ func TestAnUnlockDuringALongMigrationCompletes(t *testing.T) {
 	for _, c := range contests {
 		c.waiter.entered(t)
 	}
+}
+
+// A release reserves the lock for the next waiter, and that one may need a token.
+func TestAHandOffMakesNoSecondTokenCounter(t *testing.T) {
+	t.Parallel()
+	d := newMigrating(t)
+	a := d.client(defaultTimeout)
+	contests := contend(t, []kind{{hold: fenced, rival: fenced}}, "a", a, d.client())
+	awaitQueue(t, a, "a", 1)
+	m := d.begin()
+	stem := a.Mutex("a").Key()
+	require.NoError(t, m.Move(without(rig.Admin(m.From).Keys(t.Context(), stem+"*").Val(), stem+":token")...))
+	assert.ErrorIs(t, contests[0].hold.Unlock(), leasehold.ErrUnavailable)
+	d.finish(m)
+	assert.Greater(t, contests[0].waiter.entered(t).Token(), contests[0].hold.Token())
 }

@@ -157,7 +157,7 @@ func TestAProxysErrorDoesNotMakeForceUnlockBreakTheSuccessor(t *testing.T) {
 }
 
 func TestAProxysErrorAfterATakeOrAReleaseChangesNothing(t *testing.T) {
-	contract(t, allKinds, []topology{onRedis}, func(t *testing.T, s scene) {
+	contract(t, allKinds, []topology{onRedis}, func(_ *testing.T, s scene) {
 		for _, op := range []string{"take", "release"} {
 			a := s.lock(s.clientWith(s.failOnce(op), withPatience))
 			_, h := a.hold(longLease)

@@ -7,6 +7,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/leasehold/leasehold/internal/goredis"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 var errMigrating = errors.New("the lock's slot is migrating, and some of its keys have not moved yet")
@@ -22,8 +23,7 @@ func (r *router) follow(from *lane, ops []Op) {
 		defer cancel()
 		pipe, looks := from.client.WithTimeout(r.sender.cfg.Timeout).Pipeline(), make([][]*redis.Cmd, len(ops))
 		for i, op := range ops {
-			m := op.Outgoing()
-			for _, key := range m.Keys(m.Key, m.ID) {
+			for _, key := range op.Outgoing().dependsOn() {
 				hidden := private(key)
 				cmd := redis.NewCmd(ctx, "exists", &hidden)
 				_ = pipe.Process(ctx, goredis.Once{Cmd: cmd}) // This only queues it.
@@ -39,6 +39,16 @@ func (r *router) follow(from *lane, ops []Op) {
 			}
 		}
 	})
+}
+
+// dependsOn returns the keys that must have left the old node.
+func (m *Message) dependsOn() []string {
+	keys := m.Keys(m.Key, m.ID)
+	if !m.Verb.OneKey && !m.Flags.Has(wire.Fenced) && m.Base == "" {
+		// It may reserve the lock for a fenced waiter. A counter on both nodes would stop the migration.
+		keys = append(keys, m.Key+":token")
+	}
+	return keys
 }
 
 // allMoved reports whether the old node has redirected each look, and where to.
