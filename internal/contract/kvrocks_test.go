@@ -22,6 +22,7 @@ var notOnKvrocks = []struct{ why, tests string }{
 	{"it has no CLUSTER MEET", "FollowsItsSlot|SurviveASlotMove"},
 	{"it has no sentinel mode", "RideOutAFailover"},
 	{"it has neither of those two", "/^(cluster|sentinel)$"},
+	{"its scripts may not call PUBSUB", "WantedIsClosedWhenSomeoneWaits/^(quorum|redisson)$"},
 	{"they do not run on the server under test", "/^miniredis$"},
 }
 
