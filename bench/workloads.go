@@ -13,7 +13,7 @@ import (
 
 // workloads is everything that the command measures, in the order that it runs.
 func workloads(c *config) []workload {
-	return slices.Concat(roundTrips(), manyNames(), hotName(), features(), topologies(), farReplicas(), atScale(c), mixes())
+	return slices.Concat(roundTrips(), manyNames(), hotName(), features(), lifecycle(), topologies(), farReplicas(), atScale(c), mixes())
 }
 
 var (
