@@ -1,11 +1,11 @@
 package httplock_test
 
 import (
+	"context"
 	"fmt"
 	"log"
 	"net/http"
 	"net/http/httptest"
-	"time"
 
 	"github.com/alicebob/miniredis/v2"
 	"github.com/redis/go-redis/v9"
@@ -29,22 +29,30 @@ func ExampleMiddleware() {
 	defer locks.Close()
 
 	locked := httplock.Middleware(locks, leasehold.Rule[*http.Request]{
-		Name:    "refund",
-		Key:     httplock.Query("order"),
-		Busy:    "This order has just been refunded.",
-		Options: []leasehold.LockOption{leasehold.MinHold(time.Minute)},
+		Name: "order",
+		Key:  httplock.Query("order"),
+		Busy: "This order is being refunded.",
+		// The refund is finished even if the caller hangs up.
+		Options: []leasehold.LockOption{leasehold.UntilUnlock()},
 	})
 	refund := locked(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		fmt.Fprintln(w, "Refunded.")
 	}))
 
-	for _, target := range []string{"/refund?order=42", "/refund?order=42", "/refund"} {
+	// Someone else has order 43.
+	_, hold, err := locks.Mutex("order:43").Lock(context.Background())
+	if err != nil {
+		log.Panic(err)
+	}
+	defer hold.Unlock()
+
+	for _, target := range []string{"/refund?order=42", "/refund?order=43", "/refund"} {
 		w := httptest.NewRecorder()
 		refund.ServeHTTP(w, httptest.NewRequest(http.MethodPost, target, nil))
 		fmt.Print(w.Code, " ", w.Body)
 	}
 	// Output:
 	// 200 Refunded.
-	// 409 This order has just been refunded.
+	// 409 This order is being refunded.
 	// 400 the query parameter "order" is missing or empty
 }
