@@ -58,7 +58,7 @@ func ExampleClient_Inspect() {
 	locks, stop := exampleClient()
 	defer stop()
 
-	mu := locks.Mutex("report", leasehold.Label("nightly run"))
+	mu := locks.Mutex("report", leasehold.UntilUnlock(), leasehold.Label("nightly run"))
 	ctx, hold, err := mu.Lock(context.Background())
 	if err != nil {
 		log.Panic(err)
@@ -77,7 +77,7 @@ func ExampleMutex() {
 	locks, stop := exampleClient()
 	defer stop()
 
-	mu := locks.Mutex("order:42")
+	mu := locks.Mutex("order:42", leasehold.UntilUnlock())
 	ctx, hold, err := mu.TryLock(context.Background(), 2*time.Second, leasehold.AutoRenew)
 	if err != nil {
 		log.Panic(err)
@@ -93,7 +93,8 @@ func ExampleMutex() {
 	// busy: true
 }
 
-// The context that a hold returns re-enters its lock.
+// The context that a hold returns re-enters its lock. To keep a goroutine from
+// re-entering, give it [leasehold.WithoutHolds].
 func ExampleMutex_Do() {
 	locks, stop := exampleClient()
 	defer stop()
@@ -139,7 +140,7 @@ func ExampleRWMutex() {
 	defer stop()
 	ctx := context.Background()
 
-	prices := locks.RWMutex("prices")
+	prices := locks.RWMutex("prices", leasehold.UntilUnlock())
 	for reader := range 2 {
 		_, hold, err := prices.RLock(ctx)
 		if err != nil {
@@ -161,7 +162,7 @@ func ExampleSemaphore() {
 	locks, stop := exampleClient()
 	defer stop()
 
-	exports := locks.Semaphore("exports", 5)
+	exports := locks.Semaphore("exports", 5, leasehold.UntilUnlock())
 	ctx, hold, err := exports.Acquire(context.Background(), 3)
 	if err != nil {
 		log.Panic(err)
@@ -232,7 +233,7 @@ func ExampleFenced() {
 		return token == highest
 	}
 
-	mu := locks.Mutex("report", leasehold.Fenced())
+	mu := locks.Mutex("report", leasehold.UntilUnlock(), leasehold.Fenced())
 	var tokens []int64
 	for owner := range 2 {
 		_, hold, err := mu.Lock(context.Background())
@@ -318,7 +319,7 @@ func ExampleHold_HandOver() {
 	locks, stop := exampleClient()
 	defer stop()
 	ctx := context.Background()
-	_, hold, err := locks.Mutex("export").Lock(ctx)
+	_, hold, err := locks.Mutex("export", leasehold.UntilUnlock()).Lock(ctx)
 	if err != nil {
 		log.Panic(err)
 	}
@@ -343,9 +344,11 @@ func ExampleClient_List() {
 	locks, stop := exampleClient()
 	defer stop()
 	ctx := context.Background()
-	if _, _, err := locks.Mutex("order:42", leasehold.Label("checkout")).Lock(ctx); err != nil {
+	_, hold, err := locks.Mutex("order:42", leasehold.UntilUnlock(), leasehold.Label("checkout")).Lock(ctx)
+	if err != nil {
 		log.Panic(err)
 	}
+	defer hold.Unlock()
 
 	for info, err := range locks.List(ctx, "order:") {
 		if err != nil {
@@ -356,4 +359,216 @@ func ExampleClient_List() {
 		}
 	}
 	// Output: order:42 checkout 0
+}
+
+// The timeout bounds only the wait. Without UntilUnlock, cancel would stop renewal.
+func ExampleUntilUnlock() {
+	locks, stop := exampleClient()
+	defer stop()
+
+	mu := locks.Mutex("migrations", leasehold.UntilUnlock())
+	waiting, cancel := context.WithTimeout(context.Background(), time.Minute)
+	ctx, hold, err := mu.Lock(waiting)
+	cancel()
+	if err != nil {
+		log.Panic(err)
+	}
+	defer mu.Unlock(hold)
+
+	fmt.Println("the work may go on:", ctx.Err() == nil)
+	// Output: the work may go on: true
+}
+
+// The goroutine waits for its parent's release. With the parent's holds it would
+// enter at once, beside its parent.
+func ExampleWithoutHolds() {
+	locks, stop := exampleClient()
+	defer stop()
+
+	mu, sent := locks.Mutex("order:42"), make(chan error)
+	sendReceipt := func(ctx context.Context) {
+		sent <- mu.Do(ctx, time.Minute, leasehold.AutoRenew, func(context.Context) error {
+			fmt.Println("the receipt is sent")
+			return nil
+		})
+	}
+	err := mu.Do(context.Background(), time.Second, leasehold.AutoRenew, func(ctx context.Context) error {
+		go sendReceipt(leasehold.WithoutHolds(context.WithoutCancel(ctx)))
+		fmt.Println("the order is paid")
+		return nil
+	})
+	if err := errors.Join(err, <-sent); err != nil {
+		log.Panic(err)
+	}
+	// Output:
+	// the order is paid
+	// the receipt is sent
+}
+
+func ExampleHold_Wanted() {
+	locks, stop := exampleClient()
+	defer stop()
+
+	mu := locks.Mutex("upload:7", leasehold.UntilUnlock())
+	ctx, hold, err := mu.Lock(context.Background())
+	if err != nil {
+		log.Panic(err)
+	}
+	go func() {
+		defer mu.Unlock(hold)
+		select {
+		case <-hold.Wanted():
+			fmt.Println("the stalled upload gives way")
+		case <-ctx.Done():
+		}
+	}()
+
+	err = mu.Do(context.Background(), time.Minute, leasehold.AutoRenew, func(context.Context) error {
+		fmt.Println("the new one resumes it")
+		return nil
+	})
+	if err != nil {
+		log.Panic(err)
+	}
+	// Output:
+	// the stalled upload gives way
+	// the new one resumes it
+}
+
+func ExampleClient_Shutdown() {
+	locks, stop := exampleClient()
+	defer stop()
+
+	mu := locks.Mutex("report", leasehold.UntilUnlock())
+	_, hold, err := mu.Lock(context.Background())
+	if err != nil {
+		log.Panic(err)
+	}
+	go func() {
+		defer mu.Unlock(hold)
+		fmt.Println("the report is finished")
+	}()
+
+	grace, cancel := context.WithTimeout(context.Background(), 20*time.Second)
+	defer cancel()
+	fmt.Println("shutdown:", locks.Shutdown(grace))
+	// Output:
+	// the report is finished
+	// shutdown: <nil>
+}
+
+func ExampleLockError() {
+	locks, stop := exampleClient()
+	defer stop()
+	ctx := context.Background()
+
+	// Someone else has the stock.
+	_, hold, err := locks.Mutex("stock", leasehold.UntilUnlock()).Lock(ctx)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer hold.Unlock()
+
+	err = locks.Mutex("order:42").Do(ctx, 0, leasehold.AutoRenew, func(ctx context.Context) error {
+		return locks.Mutex("stock").Do(ctx, 0, leasehold.AutoRenew, func(context.Context) error { return nil })
+	})
+	var failed *leasehold.LockError
+	if errors.As(err, &failed) && errors.Is(failed, leasehold.ErrBusy) {
+		fmt.Println("busy:", failed.Kind, failed.Name)
+	}
+	// Output: busy: mutex stock
+}
+
+// Each caller is admitted by the size that it names, so a deploy can change the size.
+func ExampleSemaphore_Do() {
+	locks, stop := exampleClient()
+	defer stop()
+
+	before, after := locks.Semaphore("exports", 5), locks.Semaphore("exports", 10)
+	err := before.Do(context.Background(), 5, time.Second, leasehold.AutoRenew, func(ctx context.Context) error {
+		return after.Do(ctx, 5, time.Second, leasehold.AutoRenew, func(context.Context) error {
+			fmt.Println("10 permits are in use")
+			return nil
+		})
+	})
+	if err != nil {
+		log.Panic(err)
+	}
+	// Output: 10 permits are in use
+}
+
+// Releasing the write hold around a read hold lets readers in, and no writer.
+func ExampleRWMutex_downgrade() {
+	locks, stop := exampleClient()
+	defer stop()
+
+	prices := locks.RWMutex("prices", leasehold.UntilUnlock())
+	ctx, write, err := prices.Lock(context.Background())
+	if err != nil {
+		log.Panic(err)
+	}
+	_, read, err := prices.RLock(ctx)
+	prices.Unlock(write)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer prices.RUnlock(read)
+
+	_, other, err := prices.TryRLock(context.Background(), 0, leasehold.AutoRenew)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer prices.RUnlock(other)
+	fmt.Println("another reader is in")
+	// Output: another reader is in
+}
+
+func ExampleRule_limit() {
+	locks, stop := exampleClient()
+	defer stop()
+	ctx := context.Background()
+
+	export := leasehold.Wrap(locks, leasehold.Rule[string]{
+		Name:  "exports",
+		Key:   func(tenant string) (string, error) { return tenant, nil },
+		Limit: 2,
+		Busy:  "Two exports are running already.",
+	}, func(_ context.Context, tenant string) (string, error) { return "exported " + tenant, nil })
+
+	// Both of one tenant's permits are in use.
+	_, hold, err := locks.Semaphore("exports:acme", 2, leasehold.UntilUnlock()).Acquire(ctx, 2)
+	if err != nil {
+		log.Panic(err)
+	}
+	defer hold.Unlock()
+
+	_, err = export(ctx, "acme")
+	fmt.Println(err)
+	fmt.Println(export(ctx, "globex"))
+	// Output:
+	// Two exports are running already.
+	// exported globex <nil>
+}
+
+// A worker that repeats its call counts once.
+func ExampleLatch_Arrive() {
+	locks, stop := exampleClient()
+	defer stop()
+	ctx := context.Background()
+
+	done := locks.Latch("import")
+	if _, err := done.TrySet(ctx, 3, time.Hour); err != nil {
+		log.Panic(err)
+	}
+	round, err := done.Round(ctx) // Send it along with each job.
+	if err != nil {
+		log.Panic(err)
+	}
+	for _, worker := range []string{"shard-1", "shard-1", "shard-2"} {
+		if err := done.Arrive(ctx, round, worker); err != nil {
+			log.Panic(err)
+		}
+	}
+	fmt.Println(done.Count(ctx))
+	// Output: 1 <nil>
 }

@@ -51,7 +51,8 @@ func (s shop) sell(w http.ResponseWriter, r *http.Request) {
 
 // sellLocked is sell, for one buyer at a time across all the replicas.
 func (s shop) sellLocked(w http.ResponseWriter, r *http.Request) {
-	mu := s.locks.Mutex("stock:teapot")
+	// UntilUnlock keeps the lock if the buyer hangs up in the middle of the sale.
+	mu := s.locks.Mutex("stock:teapot", leasehold.UntilUnlock())
 	ctx, hold, err := mu.TryLock(r.Context(), 30*time.Second, leasehold.AutoRenew)
 	if err != nil {
 		http.Error(w, "try again", http.StatusServiceUnavailable)

@@ -52,7 +52,7 @@ func main() {
 }
 
 func processA(ctx context.Context, env *demo.Env) error {
-	mu := env.Locks.Mutex("report", leasehold.Fenced(), leasehold.Renewed())
+	mu := env.Locks.Mutex("report", leasehold.Fenced(), leasehold.UntilUnlock())
 	_, hold, err := mu.TryLock(ctx, leasehold.Forever, 2*time.Second)
 	if err != nil {
 		return err

@@ -1,4 +1,4 @@
-// Package recipes is the code of docs/recipes.md.
+// Package recipes is the code of docs/recipes.md and docs/locks.md.
 package recipes
 
 import (
@@ -6,13 +6,25 @@ import (
 	"database/sql"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net/http"
 	"time"
 
 	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/httplock"
 )
+
+func payOrder(ctx context.Context, locks *leasehold.Client, id string, charge func(context.Context) error) error {
+	mu := locks.Mutex("order:"+id, leasehold.UntilUnlock())
+	ctx, hold, err := mu.TryLock(ctx, 2*time.Second, leasehold.AutoRenew)
+	if err != nil {
+		return err // It matches ErrBusy if someone else has the lock.
+	}
+	defer mu.Unlock(hold)
+	return charge(ctx)
+}
 
 func routes(locks *leasehold.Client, pay http.Handler, opts ...httplock.Option) http.Handler {
 	perOrder := httplock.Middleware(locks, leasehold.Rule[*http.Request]{
@@ -78,33 +90,62 @@ func inTransaction(ctx context.Context, mu *leasehold.Mutex, db *sql.DB, work fu
 	})
 }
 
-func runNightly(ctx context.Context, locks *leasehold.Client, job func(context.Context) error) error {
-	mu := locks.Mutex("job:nightly", leasehold.MinHold(10*time.Minute))
+func shutDown(server *http.Server, locks *leasehold.Client) error {
+	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second)
+	defer cancel()
+	return errors.Join(server.Shutdown(ctx), locks.Shutdown(ctx))
+}
+
+func migrateAtStart(ctx context.Context, locks *leasehold.Client, migrate func(context.Context) error) error {
+	return locks.Mutex("migrations").Do(ctx, 10*time.Minute, leasehold.AutoRenew, migrate)
+}
+
+func runHourly(ctx context.Context, locks *leasehold.Client, job func(context.Context) error) error {
+	tick := time.Now().Round(time.Hour).UTC().Format(time.RFC3339)
+	mu := locks.Mutex("report:"+tick, leasehold.UntilUnlock(), leasehold.MinHold(time.Hour))
 	ctx, hold, err := mu.TryLock(ctx, 0, leasehold.AutoRenew)
 	if errors.Is(err, leasehold.ErrBusy) {
-		return nil // another replica has tonight's run
-	}
-	if err != nil {
+		return nil // Another replica has this tick.
+	} else if err != nil {
 		return err
 	}
 	defer mu.Unlock(hold)
 	return job(ctx)
 }
 
-func campaign(ctx context.Context, locks *leasehold.Client, lead func(context.Context) error) error {
-	mu := locks.Mutex("leader", leasehold.Renewed())
-	for {
-		err := mu.Do(ctx, leasehold.Forever, 10*time.Second, lead)
-		if errors.Is(err, leasehold.ErrClosed) || errors.Is(err, leasehold.ErrInvalid) {
+// A cache is shared by the replicas. Fill computes a value, stores it and returns it.
+type cache interface {
+	Get(ctx context.Context, key string) (value string, found bool)
+	Fill(ctx context.Context, key string) (string, error)
+}
+
+func cached(ctx context.Context, locks *leasehold.Client, c cache, key string) (string, error) {
+	if value, found := c.Get(ctx, key); found {
+		return value, nil
+	}
+	ctx, hold, err := locks.Mutex("fill:"+key, leasehold.UntilUnlock()).TryLock(ctx, 10*time.Second, leasehold.AutoRenew)
+	if err != nil {
+		return "", err
+	}
+	defer hold.Unlock()
+	if value, found := c.Get(ctx, key); found {
+		return value, nil // An earlier holder has filled it.
+	}
+	return c.Fill(ctx, key)
+}
+
+func anyPartition(ctx context.Context, locks *leasehold.Client, n int, work func(context.Context, int) error) error {
+	for _, i := range rand.Perm(n) {
+		ran := false
+		err := locks.Mutex(fmt.Sprint("partition:", i)).Do(ctx, 0, leasehold.AutoRenew, func(ctx context.Context) error {
+			ran = true
+			return work(ctx, i)
+		})
+		if ran || !errors.Is(err, leasehold.ErrBusy) {
 			return err
 		}
-		select {
-		case <-ctx.Done():
-			return ctx.Err()
-		case <-time.After(time.Second):
-			slog.WarnContext(ctx, "standing for leader again", "error", err)
-		}
 	}
+	return leasehold.ErrBusy
 }
 
 type order struct {

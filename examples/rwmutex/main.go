@@ -46,7 +46,7 @@ func main() { demo.Main(run) }
 func run(ctx context.Context, env *demo.Env) error {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
-	prices := priceList{env, env.Locks.RWMutex("prices")}
+	prices := priceList{env, env.Locks.RWMutex("prices", leasehold.UntilUnlock())}
 	if err := prices.write(ctx, 10); err != nil {
 		return err
 	}

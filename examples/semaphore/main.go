@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/leasehold/leasehold"
 	"github.com/leasehold/leasehold/examples/internal/demo"
 )
 
@@ -22,12 +23,9 @@ func run(ctx context.Context, env *demo.Env) error {
 	pool := env.Locks.Semaphore("export-connections", connections)
 	var db database
 	err := demo.Together(len(needs), func(i int) error {
-		ctx, hold, err := pool.Acquire(ctx, needs[i])
-		if err != nil {
-			return err
-		}
-		defer pool.Release(hold)
-		return db.export(ctx, i+1, needs[i])
+		return pool.Do(ctx, needs[i], leasehold.Forever, leasehold.AutoRenew, func(ctx context.Context) error {
+			return db.export(ctx, i+1, needs[i])
+		})
 	})
 	if err != nil {
 		return err
