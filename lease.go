@@ -45,7 +45,7 @@ type lease struct {
 
 	state      leaseState
 	renewed    bool
-	bare       bool // Redis has no record of it yet; see lua/plain.lua.
+	bare       bool // Redis has no record of it yet; see lua/first.lua.
 	trimmed    bool // A request that lowers its time left has been sent.
 	twinned    bool // Two servers may know it, so a reservation may be a deposed one's.
 	depth, seq int32

@@ -1,4 +1,4 @@
--- Runs what plain.lua has left of a batch. Each operation fails alone.
+-- Runs what first.lua has left of a batch. Each operation fails alone.
 --
 -- KEYS: one hash an operation.
 -- ARGV: the mode (see internal/wire/call.go), the sender's clock, the prefix,

@@ -17,7 +17,7 @@ import (
 	"github.com/leasehold/leasehold"
 )
 
-// The script takes and releases a free mutex in two places: lua/plain.lua, for
+// The script takes and releases a free mutex in two places: lua/first.lua, for
 // speed, and lua/owner.lua. Each story here is played once through each, and
 // must leave the same keys, values and expiries after every step.
 func TestTheFirstPassLeavesWhatTheGeneralPathDoes(t *testing.T) {

@@ -83,7 +83,7 @@ type Config struct {
 	Prefix  string
 	// Process is "<pid> <host>".
 	Process string
-	// Bare lets a mutex be granted without its record under load; see lua/plain.lua.
+	// Bare lets a mutex be granted without its record under load; see lua/first.lua.
 	Bare bool
 	// Replicas is how many must acknowledge a promise, or AutoReplicas. With 0 the
 	// Tracker is not used.

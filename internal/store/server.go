@@ -22,7 +22,7 @@ type Config struct {
 	Prefix string
 	// Replicas is how many must acknowledge a promise, or sender.AutoReplicas.
 	Replicas int
-	// Bare lets a mutex be granted without its record under load; see lua/plain.lua.
+	// Bare lets a mutex be granted without its record under load; see lua/first.lua.
 	Bare bool
 	// Replaced is called when another server starts to answer.
 	Replaced func()

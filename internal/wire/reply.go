@@ -37,7 +37,7 @@ type Reply struct {
 	Due  time.Duration // When a lease ends that may free the lock; negative if none does.
 	Rank int64         // How many waiters are ahead.
 
-	// Bare is set if the holder that was granted or inspected has no record yet; see lua/plain.lua.
+	// Bare is set if the holder that was granted or inspected has no record yet; see lua/first.lua.
 	Bare bool
 	// Holder is the owner that a refusal, a peek or an inspection names.
 	Holder string
