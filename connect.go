@@ -10,6 +10,7 @@ import (
 
 	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/goredis"
+	"github.com/leasehold/leasehold/internal/plainkey"
 	"github.com/leasehold/leasehold/internal/quorum"
 	"github.com/leasehold/leasehold/internal/redisson"
 	"github.com/leasehold/leasehold/internal/store"
@@ -31,7 +32,7 @@ func New(rdb redis.UniversalClient, opts ...Option) (*Client, error) {
 		c.layout = redisson.Layout{Prefix: cfg.prefix, Lease: cfg.lease}
 		c.store = redisson.NewStore(c.addServer(rdb, false), c.session.Clock, c.hub.Listens)
 	} else {
-		c.store = c.addServer(rdb, true)
+		c.store = c.withPlainKeys(c.addServer(rdb, true))
 	}
 	return c, nil
 }
@@ -52,7 +53,7 @@ func NewQuorum(rdbs []redis.UniversalClient, opts ...Option) (*Client, error) {
 	for i, rdb := range rdbs {
 		servers[i] = c.addServer(rdb, false)
 	}
-	c.store = quorum.New(c.session, servers)
+	c.store = c.withPlainKeys(quorum.New(c.session, servers))
 	return c, nil
 }
 
@@ -75,6 +76,14 @@ func (c *Client) addServer(rdb redis.UniversalClient, bare bool) *store.Server {
 	})
 	c.hub.Add(s)
 	return s
+}
+
+// withPlainKeys returns s, wrapped if [WithPlainKeys] asks for that.
+func (c *Client) withPlainKeys(s store.Store) store.Store {
+	if c.plainKey == nil {
+		return s
+	}
+	return plainkey.NewStore(s, c.session, func(key string) string { return c.plainKey(c.layout.Name(key)) })
 }
 
 // checkRedis refuses the clients that cannot be made safe, also inside a wrapper.

@@ -80,7 +80,7 @@ func (h *Hold) handable() error {
 	if h.children > 0 || slices.ContainsFunc(h.parts, func(p part) bool { return p.parent != nil }) {
 		return invalid("the lock is re-entered; hand over the outermost hold, after releasing the inner ones")
 	}
-	return nil
+	return h.lock.client.store.Refuses(wire.Resume, string(h.lock.kind), false)
 }
 
 // surrender ends the hold in this process only.
@@ -131,6 +131,7 @@ func (c *Client) Resume(ctx context.Context, ticket string) (context.Context, *H
 	opts := []LockOption{MinHold(t.MinHold), MaxHold(t.MaxHold), Label(string(t.Label))}
 	s := &spec{}
 	s.init(c, t.Kind, t.Size, opts, t.names()...)
+	s.err = cmp.Or(s.err, c.store.Refuses(wire.Resume, string(t.Kind), false))
 	s.renewed, s.untilUnlock = t.Renewed, t.UntilUnlock
 	a := acquisition{lock: lock{s, t.Weight}, ctx: ctx, way: &t, upkeep: whileContextLasts}
 	return a.run(0, t.Lease)

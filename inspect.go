@@ -26,7 +26,8 @@ type LockInfo struct {
 // a Java holder, and in the first 100 ms of a mutex that was taken
 // under heavy load; Inspect and List wait that long, once, for such a holder.
 type OwnerInfo struct {
-	// Owner is the field in the lock's hash, as [Client.Break] takes it.
+	// Owner is the field in the lock's hash, as [Client.Break] takes it. It is empty
+	// for another library's holder of a plain key.
 	Owner string
 	Host  string
 	PID   int

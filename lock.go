@@ -217,7 +217,8 @@ func (a *acquisition) request(p *part, first bool) *store.Op {
 		p.lease = newLease(a.hold, p.target)
 	}
 	op := p.lease.op(wire.Take, max(a.length(), a.minHold))
-	op.Label, op.Awaited, op.Until, op.Backoff = a.label, a.minHold > 0, a.waiter.until, a.backoff
+	op.Label, op.Awaited = a.label, a.minHold > 0
+	op.Until, op.Waited, op.Backoff = a.waiter.until, a.waiter.waited, a.backoff
 	if a.fenced && !a.shared() {
 		op.Flags |= wire.Fenced
 	}

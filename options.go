@@ -33,6 +33,7 @@ type config struct {
 	prefixSet      bool
 	logger         *slog.Logger
 	replicas       int
+	plainKey       func(name string) string
 	redisson       bool
 	observers      []Observer
 	redisContext   context.Context
@@ -50,6 +51,9 @@ func newConfig(opts []Option) (config, error) {
 	}
 	if !cfg.prefixSet && !cfg.redisson {
 		cfg.prefix = "lock:"
+	}
+	if cfg.redisson && cfg.plainKey != nil {
+		return cfg, invalid("a lock cannot be both Redisson's hash and a plain key; use one of WithRedisson and WithPlainKeys")
 	}
 	return cfg, nil
 }
@@ -117,6 +121,23 @@ func WithReplicas(n int) Option {
 func WithRedisson() Option {
 	return func(c *config) error {
 		c.redisson = true
+		return nil
+	}
+}
+
+// WithPlainKeys makes a [Mutex] or [MultiMutex] also hold the plain string key that
+// redsync, redislock, redis-py and node-redlock use, with the same lease and renewal.
+// key returns that key for a name, and nil means the name itself. Such a Client
+// excludes those libraries, and Clients without this option too.
+//
+// Those libraries poll. So that they get their turns, a call that waits leaves a busy
+// key free for half as long as the last hold lasted, and for 300 ms at most.
+// The other kinds of lock, [Fenced] and [Hold.HandOver] are [ErrInvalid].
+func WithPlainKeys(key func(name string) string) Option {
+	return func(c *config) error {
+		if c.plainKey = key; key == nil {
+			c.plainKey = func(name string) string { return name }
+		}
 		return nil
 	}
 }

@@ -67,7 +67,7 @@ func (s *spec) init(c *Client, kind Kind, size int64, opts []LockOption, names .
 		}
 	}
 	if s.err == nil {
-		s.err = c.store.Refuses(string(kind), s.fenced)
+		s.err = c.store.Refuses(wire.Take, string(kind), s.fenced)
 	}
 	if s.err == nil && s.fenced && kind == KindSemaphore {
 		s.err = invalid("a %s has no exclusive owner to fence; remove Fenced", kind)

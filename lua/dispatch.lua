@@ -27,6 +27,10 @@ local function parse(text)
       terms.redisson, terms.base, terms.channel = true, text:sub(at, channelAt - 1), text:sub(channelAt, labelAt - 1)
     end
   end
+  if shape == PLAIN then
+    terms.run = use(plainKey)[verb]
+    return terms
+  end
   terms.layout = layoutOf(terms)
   terms.run = verbs[verb] or use(manage)[verb] or use(latch)[verb] or use(record)[verb]
   if terms.downgraded then

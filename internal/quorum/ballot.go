@@ -41,7 +41,7 @@ func (b *ballot) vote(server int, part *store.Op) {
 	vote := part.Reply()
 	// A server with no identity that already had the owner may be one that the quorum
 	// lists twice. A re-send looks the same, so the vote cannot count.
-	if vote.Repeated && vote.Server == "" && !vote.Unexplained && part.Verb.Vote == wire.ForOneHolder {
+	if vote.Repeated && vote.Server == "" && !vote.Unexplained && part.Verb == wire.Take && part.Flags.Has(wire.First) {
 		vote.Code = wire.Gone
 	}
 	b.mu.Lock()

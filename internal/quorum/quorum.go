@@ -66,7 +66,7 @@ func (q *Quorum) Scan(ctx context.Context, stop <-chan struct{}, stem string) it
 }
 
 // Refuses implements store.Store.
-func (q *Quorum) Refuses(kind string, fenced bool) error {
+func (q *Quorum) Refuses(_ *wire.Verb, kind string, fenced bool) error {
 	switch {
 	case kind != wire.Mutex:
 		return fault.Invalid("a quorum has only mutexes, since its servers need not agree on who shares a %s; use New", kind)

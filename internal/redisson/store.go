@@ -56,7 +56,7 @@ func (s *Store) Do(ctx context.Context, stop <-chan struct{}, deadline clock.Ins
 }
 
 // Refuses implements store.Store.
-func (s *Store) Refuses(kind string, fenced bool) error {
+func (s *Store) Refuses(_ *wire.Verb, kind string, fenced bool) error {
 	switch {
 	case kind == wire.Semaphore || kind == wire.Latch:
 		return fault.Invalid("a %s is not shared with Redisson's; use a second Client without WithRedisson, from Go only", kind)

@@ -43,7 +43,7 @@ func (b *batch) encode(ops []Op, mode wire.Mode, apart bool) []any {
 	}
 	// A second key that never exists makes a cluster refuse the call while the slot
 	// migrates, when the lock's keys may be on two nodes.
-	if apart && len(ops) == 1 && !ops[0].Outgoing().Verb.OneKey && !b.lane.importing {
+	if apart && len(ops) == 1 && !ops[0].Outgoing().OneKey() && !b.lane.importing {
 		m := ops[0].Outgoing()
 		args = append(args, 2, b.hide(m.Key), b.hide(cmp.Or(m.Base, m.Key)+":-"))
 	} else {

@@ -54,6 +54,13 @@ func (b *backing) until() clock.Instant {
 // a failover. It rises by itself while its server is vouched for. On a quorum it is
 // what a majority backs.
 func (o *Owner) BackedUntil() clock.Instant {
+	if companion := o.companion(); companion != nil {
+		return min(o.backedUntil(), companion.backedUntil())
+	}
+	return o.backedUntil()
+}
+
+func (o *Owner) backedUntil() clock.Instant {
 	if len(o.parts) == 0 {
 		o.mu.Lock()
 		defer o.mu.Unlock()
@@ -61,7 +68,7 @@ func (o *Owner) BackedUntil() clock.Instant {
 	}
 	each := make([]clock.Instant, 0, 7)
 	for i := range o.parts {
-		each = append(each, o.parts[i].BackedUntil())
+		each = append(each, o.parts[i].backedUntil())
 	}
 	slices.Sort(each)
 	return each[(len(each)-1)/2]

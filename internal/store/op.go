@@ -28,6 +28,8 @@ type Op struct {
 	// Backoff is what the last refusal gave it to pass on.
 	Until   clock.Instant
 	Backoff int
+	// Waited is set if an earlier attempt of that caller has failed.
+	Waited bool
 	// Tidy marks the release of an owner that was refused, which nobody needs to hear of.
 	Tidy bool
 	// Then receives the Op once it has its reply, and must not block. If it is nil,

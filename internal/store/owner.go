@@ -3,6 +3,7 @@ package store
 import (
 	"sync"
 
+	"github.com/leasehold/leasehold/internal/clock"
 	"github.com/leasehold/leasehold/internal/primary"
 	"github.com/leasehold/leasehold/internal/wire"
 )
@@ -15,6 +16,8 @@ import (
 // If one of them went unanswered, the release leaves a tombstone that refuses it.
 type Owner struct {
 	ID string
+	// Companion is set by a Store that has the owner hold a second key.
+	Companion *Companion
 
 	parts []Owner // On a quorum there is one for each server, and the rest is unused.
 
@@ -27,6 +30,25 @@ type Owner struct {
 	backing backing
 	queue   *primary.Server // The server that has it in its queue, and that server's id.
 	queueID string
+}
+
+// A Companion is a second key that an owner holds, under an Owner of its own. It
+// changes only until the owner is granted its lock.
+type Companion struct {
+	Key   string
+	Owner *Owner // It is nil while that key is not asked for.
+	// Turn is set while the owner has its first key, and Polls counts its tries for
+	// the second since then. Since is when it had both.
+	Turn  bool
+	Polls int
+	Since clock.Instant
+}
+
+func (o *Owner) companion() *Owner {
+	if o.Companion == nil {
+		return nil
+	}
+	return o.Companion.Owner
 }
 
 func (o *Owner) part(i, of int) *Owner {
@@ -58,6 +80,9 @@ func (o *Owner) worst() effect {
 	o.mu.Unlock()
 	for i := range o.parts {
 		worst = max(worst, o.parts[i].worst())
+	}
+	if companion := o.companion(); companion != nil {
+		worst = max(worst, companion.worst())
 	}
 	return worst
 }

@@ -92,7 +92,7 @@ func (s *Server) Send(ops []*Op) {
 }
 
 // Refuses implements Store. One server offers every kind.
-func (s *Server) Refuses(string, bool) error { return nil }
+func (s *Server) Refuses(*wire.Verb, string, bool) error { return nil }
 
 // Reached implements Store.
 func (s *Server) Reached() bool { return s.sender.Reached() }

@@ -30,8 +30,8 @@ type Store interface {
 	Send(ops []*Op)
 	// Scan yields pages of the hashes whose keys start with stem. An error comes last.
 	Scan(ctx context.Context, stop <-chan struct{}, stem string) iter.Seq2[[]string, error]
-	// Refuses says why a kind of lock cannot be made safe here, or returns nil.
-	Refuses(kind string, fenced bool) error
+	// Refuses says why a way to get a kind of lock cannot be made safe here, or returns nil.
+	Refuses(verb *wire.Verb, kind string, fenced bool) error
 	// Reached reports whether enough servers to grant a lock have ever answered.
 	Reached() bool
 	// Settled reports whether no release is on its way.

@@ -32,7 +32,7 @@ const (
 // script starts with it.
 func Constants() string {
 	return fmt.Sprintf("local OK, GONE, BUSY, BARE = %d, %d, %d, %d ", OK, Gone, Busy, bare) +
-		fmt.Sprintf("local MUTEX, RWMUTEX, WRITER = '%s', '%s', %d ", Shape{Mutex, 1}, Shape{RWMutex, Writer}, Writer) +
+		fmt.Sprintf("local MUTEX, RWMUTEX, PLAIN, WRITER = '%s', '%s', '%s', %d ", Shape{Mutex, 1}, Shape{RWMutex, Writer}, PlainKey, Writer) +
 		fmt.Sprintf("local PLACE, TOMBSTONE, GRACE = %d, %d, %d ", Place.Milliseconds(), Tombstone.Milliseconds(), Grace.Milliseconds()) +
 		fmt.Sprintf("local HEADER = %d\n", HeaderSize)
 }
@@ -42,6 +42,9 @@ type Shape struct {
 	Kind string
 	Size int64
 }
+
+// PlainKey is the Shape of the string key that other libraries lock.
+var PlainKey = Shape{"plain", 1}
 
 func (s Shape) String() string { return s.Kind + ":" + strconv.FormatInt(s.Size, 10) }
 
@@ -98,12 +101,15 @@ func (t *Terms) Promises() bool {
 	return t.Verb.Promise != Nothing && (t.Verb.Promise != WithTTL || t.TTL > 0)
 }
 
+// OneKey reports whether the operation needs no other key than its own.
+func (t *Terms) OneKey() bool { return t.Verb.OneKey || t.Shape == PlainKey }
+
 // Keys returns the keys that an operation depends on, which must all be on one node
 // for it to run. It returns none if they cannot be listed.
 func (t *Terms) Keys(key, owner string) []string {
 	base := cmp.Or(t.Base, key)
 	switch {
-	case t.Verb.OneKey:
+	case t.OneKey():
 		return []string{key}
 	case t.Base != "" && t.Kind == RWMutex:
 		return nil // Each of Redisson's readers has keys of its own.
