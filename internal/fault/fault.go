@@ -42,7 +42,7 @@ func (o *Outage) Unwrap() []error { return []error{ErrUnavailable, o.Cause} }
 var lastingSigns = []string{
 	"NOAUTH", "WRONGPASS", "NOPERM", "ERR AUTH", "invalid password", "DENIED", "DB index",
 	"ACL failure", "user executing the script", "unknown command", "Error compiling script", "user_script",
-	"not supported", "unsupported", "not allowed", "disabled",
+	"undeclared key", "bad lua script", "not supported", "unsupported", "not allowed", "disabled",
 }
 
 // Unavailable returns the Outage that an error of Redis or go-redis stands for.

@@ -83,8 +83,10 @@ func (g *guard) observe(b *batch, c call, value any, now clock.Instant) primary.
 	)
 	if c.mode&wire.Guard != 0 {
 		x := primary.Exchange{Site: &g.site, Wrote: b.guard.wrote, Counted: c.mode&wire.Count != 0, Sent: b.sent, Now: now}
-		if x.Route = b.ops[0].Outgoing().Key; len(c.ops) > 0 {
+		if len(c.ops) > 0 {
 			x.Route = c.ops[0].Outgoing().Key
+		} else { // This call comes first, so no operation has been reused yet.
+			x.Route = b.ops[0].Outgoing().Key
 		}
 		standing, events, err = cfg.Tracker.Observe(x, &report)
 	} else if standing.ID, err = report.ID(); err == nil && cfg.Replicas != 0 {
