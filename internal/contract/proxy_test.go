@@ -174,6 +174,8 @@ func TestAProxysRefusalThatWaitingCannotMendEndsTheCall(t *testing.T) {
 			"ERR unknown command 'evalsha'",
 			"ERR unsupported command 'evalsha'",
 			"ERR This instance has Lua scripting support disabled",
+			"ERR script tried accessing undeclared key, key: a",
+			"ERR bad lua script for redis cluster, all the keys that the script uses should be passed using the KEYS array",
 		} {
 			var refusing atomic.Bool
 			l := scene{e, asMutex}.lock(e.clientWith(e.proxied(func(_ []string, pass func() mockproxy.Reply) mockproxy.Reply {
