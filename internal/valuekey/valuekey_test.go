@@ -74,7 +74,7 @@ func newKeyOrder(t *testing.T) *keyOrder {
 	o := &keyOrder{
 		keyAudit: keyAudit{time.Unix(1_700_000_000, 5)},
 		ID:       uuid.MustParse("f47ac10b-58cc-4372-a567-0e02b2c3d479"),
-		Coupon:   new("TEN"),
+		Coupon:   ptr("TEN"),
 		Note:     sql.NullString{String: "leave at the door", Valid: true},
 		Total:    new(big.Int).Lsh(big.NewInt(3), 70),
 		Rate:     0.19,
@@ -134,8 +134,8 @@ func TestValueKeyTellsApart(t *testing.T) {
 	requireDistinctKeys(t, nil, []byte{}, []byte{0})
 	requireDistinctKeys(t, [][]int{{1}, {2}}, [][]int{{1, 2}}, [][]int{{1, 2}, nil}, [][]int{{1, 2}, {}})
 	requireDistinctKeys(t, nil, map[int]int{}, map[int]int{0: 0}, map[int]int{1: 2, 3: 4}, map[int]int{1: 4, 3: 2}, map[int]int{2: 1, 4: 3})
-	requireDistinctKeys(t, map[*int]bool{new(1): true}, map[*int]bool{new(1): true, new(1): true})
-	requireDistinctKeys(t, nil, new(*int), new(new(0)))
+	requireDistinctKeys(t, map[*int]bool{ptr(1): true}, map[*int]bool{ptr(1): true, ptr(1): true})
+	requireDistinctKeys(t, nil, new(*int), ptr(ptr(0)))
 	requireDistinctKeys(t, 0, math.Copysign(0, -1), math.NaN(), math.Inf(1), math.Inf(-1), math.SmallestNonzeroFloat64)
 	requireDistinctKeys(t, 0, 1, 1i, 1+1i)
 	requireDistinctKeys[uint64](t, 1<<53, 1<<53+1, math.MaxUint64)
@@ -156,8 +156,8 @@ func TestValueKeyIgnoresHowAValueIsKept(t *testing.T) {
 	require.Equal(t, valueKeyOf(t, new(big.Int)), valueKeyOf(t, new(big.Int).Sub(big.NewInt(7), big.NewInt(7))))
 	require.Equal(t, valueKeyOf(t, math.NaN()), valueKeyOf(t, math.Float64frombits(0xfff8_0000_0000_0000)))
 	require.Equal(t, valueKeyOf(t, []int{1}), valueKeyOf(t, []int{1, 2}[:1]), "spare capacity")
-	one := new(1)
-	require.Equal(t, valueKeyOf(t, []*int{one, one}), valueKeyOf(t, []*int{new(1), new(1)}), "addresses")
+	one := ptr(1)
+	require.Equal(t, valueKeyOf(t, []*int{one, one}), valueKeyOf(t, []*int{ptr(1), ptr(1)}), "addresses")
 
 	up, down := map[int]string{}, map[int]string{}
 	for i := range 200 {
@@ -300,3 +300,5 @@ func TestValueKeyMatchesEqualityOfRandomValues(t *testing.T) {
 	}
 	require.Greater(t, len(keys), 300)
 }
+
+func ptr[T any](v T) *T { return &v }
