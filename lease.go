@@ -156,7 +156,7 @@ func (l *lease) op(verb *wire.Verb, ttl time.Duration) *store.Op {
 	return op
 }
 
-// confirmOp turns a reservation into the lease.
+// confirmOp turns a reservation into the lease. In Redis it is a check-in.
 func (l *lease) confirmOp() *store.Op { return l.op(wire.Confirm, l.length) }
 
 // depthOp writes the depth to Redis, and the record if there is none.

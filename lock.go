@@ -32,7 +32,7 @@ const (
 //  1. The caller relies only on what it has heard, and counts each lease from when
 //     it sent the request. So it stops believing before Redis does (lease.go).
 //  2. A request that is sent again names the same owner. Redis then finds that
-//     owner's grant or place, and makes no second one (lua/queue.lua).
+//     owner's grant or place, and makes no second one (take in lua/owner.lua).
 //  3. An owner that gives up is released for good, and the next attempt takes a new
 //     id. A late request of the old one can neither bring it back nor touch its
 //     successor (internal/store/owner.go).

@@ -34,7 +34,8 @@ func (m *Mutex) Lock(ctx context.Context) (context.Context, *Hold, error) {
 //
 // Do the work under the returned context. It ends before the lock can be lost,
 // with a [context.Cause] that matches [ErrLost], and a call that is given it
-// re-enters the lock. On an error nothing is held, ctx comes back, and the Hold
+// re-enters the lock; give a goroutine that runs beside the holder [WithoutHolds].
+// On an error nothing is held, ctx comes back, and the Hold
 // is nil.
 func (m *Mutex) TryLock(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
 	return m.spec.whole().acquire(ctx, wait, lease)

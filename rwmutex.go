@@ -43,6 +43,7 @@ func (rw *RWMutex) RLock(ctx context.Context) (context.Context, *Hold, error) {
 //
 // Inside a read or write hold it re-enters that hold, and never waits behind a
 // queued writer. Asking for the write lock inside a read hold is [ErrInvalid].
+// [WithoutHolds] makes a context that re-enters nothing.
 //
 // Releasing the write hold while a read hold inside it remains is a downgrade: other
 // readers enter, no writer gets in between, and the owner can no longer write.

@@ -13,7 +13,7 @@ const lastMoment = time.Second
 
 // Shutdown closes the Client gracefully. It ends waits and refuses new calls with
 // [ErrClosed], while work that holds a lock goes on: its lease is renewed, and its
-// context still re-enters the lock. Shutdown returns nil once every hold is released
+// context still re-enters the lock, though it can take no new one. Shutdown returns nil once every hold is released
 // or lost, and Redis has been told.
 //
 // If ctx ends first, it ends the holds' contexts with [ErrClosed], gives their

@@ -112,16 +112,24 @@ func (w *watchdog) holds() (holds []*Hold) {
 	return holds
 }
 
-// stop ends all watching. It returns the Ops that confirm the leases which still rest
-// on a reservation.
+// stop ends all watching. It returns the Ops that make each lease stand by itself, since
+// nothing will confirm a reservation or vouch for a server afterwards.
 func (w *watchdog) stop() (ops []*store.Op) {
 	if w.timer != nil {
 		w.timer.Stop()
 	}
 	for _, l := range w.leases {
-		if l.index = -1; l.state == reserved {
-			ops = append(ops, w.follow(l, l.confirmOp()))
+		l.index = -1
+		var op *store.Op
+		if ttl := l.restatement(w.client.now()); l.state == reserved {
+			op = l.confirmOp()
+		} else if ttl > 0 {
+			op = l.op(wire.Renew, ttl)
+		} else {
+			continue
 		}
+		op.Awaited = true
+		ops = append(ops, w.follow(l, op))
 	}
 	w.leases = nil
 	return ops

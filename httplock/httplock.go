@@ -32,7 +32,8 @@ func OnRefusal(respond func(http.ResponseWriter, *http.Request, Refusal)) Option
 //
 // The handler gets the ResponseWriter as it came, and the response is the
 // handler's alone. The request's context is the hold's: it re-enters the lock,
-// and ends if the lock is lost, which the handler should answer as a failure.
+// and ends if the lock is lost, which the handler should answer as a failure. A
+// goroutine that outlives the request needs [leasehold.WithoutHolds].
 //
 // Middleware panics, with an error that matches [leasehold.ErrInvalid], if an
 // argument or the handler is nil, or if no request could succeed under r.

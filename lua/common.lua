@@ -1,6 +1,7 @@
 -- What every other part shares. scripts.go joins the files of this folder into
 -- one script, and docs/protocol.md describes the keys and the messages. The names
--- in capitals that no file defines come from Constants in internal/wire.
+-- in capitals that no file defines come from Constants in internal/wire, and mode,
+-- closed and report come from primary.lua.
 --
 -- Redis runs the whole text on every call. Parts that a free lock never needs
 -- are therefore modules: functions that use() runs at most once a call.

@@ -41,9 +41,15 @@ local function observe()
     end
   end
   local grace, shut = 0, false
+  -- A cluster's node that is cut off must not answer, even if it still allows reads.
+  local probe = type(record) == 'string' and try('del', key .. ':-') or record
+  if type(probe) == 'table' and probe.err:lower():find('cluster ?i?s? ?down') then
+    return redis.error_reply('CLUSTERDOWN The cluster is down')
+  end
   if type(record) == 'table' then
-    if record.err:lower():find('cluster ?i?s? ?down') then
-      return redis.error_reply('CLUSTERDOWN The cluster is down')
+    if not record.err:find('non local') then
+      report = { record.err }
+      return
     end
     key, record = '', ''
   elseif record then

@@ -96,3 +96,19 @@ func TestCloseStopsEveryGoroutine(t *testing.T) {
 		})
 	}
 }
+
+// Nothing vouches for the server after Close, so the replica must have the hold by then.
+func TestUnlockWorksLongAfterCloseBesideAReplica(t *testing.T) {
+	contract(t, layoutKinds, []topology{onSentinel}, func(t *testing.T, s scene) {
+		atBest(t, 0, func() time.Duration {
+			c := s.client()
+			h := s.lock(c).enter().hold
+			require.NoError(t, c.Close())
+			time.Sleep(3500 * time.Millisecond)
+			if h.Unlock() != nil { // A busy machine can make the replica miss the brief WAIT.
+				return time.Second
+			}
+			return 0
+		})
+	})
+}

@@ -163,7 +163,7 @@ func TestAHundredThousandNamesLeaveNothingForGood(t *testing.T) {
 	const n = 100_000
 	e, _ := privateEnv(t)
 	// With go-redis's buffers, eight connections alone would outweigh the limit below.
-	o := redis.UniversalOptions{Addrs: e.addrs, PipelineReadBufferSize: 4096, PipelineWriteBufferSize: 4096}
+	o := redis.UniversalOptions{Addrs: e.addrs}
 	c := e.clientWith(o, leasehold.WithTimeout(5*time.Second))
 	first := scene{e, asMutex}.lock(c, leasehold.Fenced())
 	token := first.token()

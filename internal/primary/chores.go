@@ -51,6 +51,8 @@ type Chore struct {
 	Addrs []string
 	// Uncounted is set on a Dial if the server may have sentinels that cannot be heard.
 	Uncounted bool
+	// Sharded is set on a Dial if a new connection may lead to any shard, and so shows nothing.
+	Sharded bool
 }
 
 // busy reports whether anything depends on hearing more of the server.
@@ -105,7 +107,7 @@ func (t *Tracker) Chores(now clock.Instant) (chores []Chore, next clock.Instant)
 		}
 		// A server whose replicas follow is vouched for by each report, so it is never dialled.
 		if s.dials() && s.lacksReplica() && due(&p.dial, s.lapsing(), lookEvery) {
-			add(Chore{Task: Dial, Uncounted: p.deaf || s.sentinels < 0})
+			add(Chore{Task: Dial, Uncounted: p.deaf || s.sentinels < 0, Sharded: s.sharded})
 		}
 	}
 	t.tending = next != clock.Never

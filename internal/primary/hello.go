@@ -1,6 +1,8 @@
 package primary
 
 import (
+	"cmp"
+	"maps"
 	"net"
 	"slices"
 	"strings"
@@ -14,7 +16,12 @@ const HelloChannel = "__sentinel__:hello"
 // hellos is what a server's sentinels have said in the latest configuration.
 type hellos struct {
 	epoch int64
-	named map[string]clock.Instant // When each last named this server, by its run id.
+	addr  string                   // The primary that they name.
+	heard map[string]clock.Instant // When each last did so, by its run id.
+	// A majority has named addr from since until latest.
+	since, latest clock.Instant
+	// vouchedBy is the address under which they have vouched for this server.
+	vouchedBy string
 }
 
 // Hello takes in a sentinel's message that was published no earlier than at. An
@@ -43,35 +50,41 @@ func (s *Server) hello(sentinel, named string, epoch int64, at clock.Instant) {
 	if epoch < h.epoch {
 		return // That sentinel has not heard of a failover yet.
 	}
-	if epoch > h.epoch || h.named == nil {
-		h.epoch, h.named = epoch, map[string]clock.Instant{}
+	if epoch > h.epoch || named != h.addr {
+		*h = hellos{epoch: epoch, addr: named, heard: map[string]clock.Instant{}, vouchedBy: h.vouchedBy}
 	}
-	if !s.answersTo(named) {
+	h.heard[sentinel] = at
+	maps.DeleteFunc(h.heard, func(_ string, when clock.Instant) bool { return at.Sub(when) > Trust })
+	times, majority := slices.Sorted(maps.Values(h.heard)), s.record.Sentinels/2+1
+	if len(times) < majority {
 		return
 	}
-	h.named[sentinel] = at
-	var times []clock.Instant
-	for other, when := range h.named {
-		if at.Sub(when) > Trust {
-			delete(h.named, other)
-		} else {
-			times = append(times, when)
+	h.since, h.latest = cmp.Or(h.since, at), times[len(times)-majority]
+	if s.answersTo(named) {
+		s.vouch(h.latest)
+		if !s.promoted { // Just after a promotion, they still name its predecessor.
+			h.vouchedBy = named
 		}
-	}
-	if majority := s.record.Sentinels/2 + 1; len(times) >= majority {
-		slices.Sort(times)
-		s.vouch(times[len(times)-majority])
 	}
 }
 
-// answersTo reports whether sentinels mean this server by that address. A server
-// does not know how others address it. But sentinels promote only the replicas that
-// it has listed, so any other address is its own.
-func (s *Server) answersTo(addr string) bool {
-	if len(s.record.Addrs) == 0 && !s.promoted {
-		// Its replicas left before any was recorded, so only the port can tell.
-		_, port, _ := net.SplitHostPort(addr)
-		return port == s.port
+// certainName returns the address that the sentinels name, if it must be this server's
+// own: its replicas have all followed it since, so none of them had been promoted.
+func (s *Server) certainName(now clock.Instant) string {
+	h := &s.hellos
+	if h.since == 0 || now.Sub(h.since) < Trust || now.Sub(h.latest) > Trust || s.record.Replicas == 0 || s.lacksReplica() {
+		return ""
 	}
-	return !slices.Contains(s.record.Addrs, addr)
+	return h.addr
+}
+
+// answersTo reports whether sentinels mean this server by that address. A server does
+// not know how others address it, so its Record learns that while all is well. Until
+// then the address must have its port, and must not be one of its replicas'.
+func (s *Server) answersTo(addr string) bool {
+	if own := cmp.Or(s.record.Named, s.hellos.vouchedBy); own != "" {
+		return addr == own
+	}
+	_, port, _ := net.SplitHostPort(addr)
+	return port == s.port && !slices.Contains(s.record.Addrs, addr)
 }

@@ -61,6 +61,8 @@ type Server struct {
 	owes       debt
 	opened     string // The replication id under which it has been seen outside a grace.
 	graceEnd   clock.Instant
+	graceSeen  clock.Instant // When the first report of that grace was taken in.
+	sharded    bool          // Its address may lead to other shards too.
 
 	view      view
 	sentinels int           // How many were counted last.
@@ -79,8 +81,8 @@ type Server struct {
 type identity struct {
 	runID, port string
 	cluster     bool
-	// promoted is set if it was a replica before.
-	promoted bool
+	// followed is set if it may have been a replica, and promoted if it was until lately.
+	followed, promoted bool
 }
 
 type status uint8

@@ -20,6 +20,8 @@ type Record struct {
 	Replicas, Sentinels int
 	// Addrs are the addresses of its replicas. Sentinels know them by the same.
 	Addrs []string
+	// Named is the address by which sentinels know the server itself, once that is certain.
+	Named string
 }
 
 // maxAddrs bounds a Record where replicas keep coming back under new addresses.
@@ -28,10 +30,14 @@ const maxAddrs = 16
 // Address joins a host and a port as a Record has them.
 func Address(host, port string) string { return net.JoinHostPort(host, port) }
 
-// String returns "<id> <run id> <former> <graced> <replicas> <sentinels> <address>...".
+// String returns "<id> <run id> <former> <graced> <replicas> <sentinels> <address>...",
+// and then "=<named>" if that is known.
 func (r Record) String() string {
 	words := []string{r.ID, r.RunID, r.Former, strconv.FormatBool(r.Graced), strconv.Itoa(r.Replicas), strconv.Itoa(r.Sentinels)}
-	return strings.Join(append(words, r.Addrs...), " ")
+	if words = append(words, r.Addrs...); r.Named != "" {
+		words = append(words, "="+r.Named)
+	}
+	return strings.Join(words, " ")
 }
 
 // parseRecord returns the zero Record for text that is not one.
@@ -40,8 +46,12 @@ func parseRecord(text string) Record {
 	if len(w) < 6 {
 		return Record{}
 	}
+	named := ""
+	if last := w[len(w)-1]; len(w) > 6 && strings.HasPrefix(last, "=") {
+		named, w = last[1:], w[:len(w)-1]
+	}
 	return Record{
-		ID: w[0], RunID: w[1], Former: w[2], Graced: w[3] == "true",
+		Named: named, ID: w[0], RunID: w[1], Former: w[2], Graced: w[3] == "true",
 		Replicas: int(max(number(w[4]), 0)), Sentinels: int(max(number(w[5]), 0)), Addrs: w[6:],
 	}
 }

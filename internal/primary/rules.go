@@ -1,6 +1,7 @@
 package primary
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -13,7 +14,9 @@ func (s *Server) learn(x Exchange, r *Report, v view) {
 		s.route = r.Key
 	}
 	// Reports overtake each other. An old one is still a sign, but says nothing new of the record.
-	if x.Sent >= s.seen || s.view.id == "" {
+	// Nor does one that may have run before a grace that is already known.
+	stale := x.Sent < s.seen || r.GraceLeft <= 0 && x.Sent < s.graceSeen
+	if s.sharded = !x.Site.single; !stale || s.view.id == "" {
 		if v.id != s.view.id {
 			s.marks = nil
 		}
@@ -33,8 +36,9 @@ func (s *Server) learn(x Exchange, r *Report, v view) {
 	case s.cluster:
 		// A cluster's node stops serving before the others can replace it.
 		s.vouch(x.Sent)
-	case s.promoted && s.closed():
-		// It has only just taken over. Its holders need trust before a witness can come.
+	case s.promoted && s.opened == "" && s.closed() && (s.graceEnd == 0 || s.graceEnd.Sub(x.Sent) >= Trust):
+		// It has only just taken over, and its holders need trust before a witness can come.
+		// That trust ends with its grace, and so before that of any server which replaces it.
 		s.excuse(x.Sent)
 	}
 	s.publish()
@@ -42,12 +46,17 @@ func (s *Server) learn(x Exchange, r *Report, v view) {
 
 // reconcile works out what the server's Record must be, and whether a grace must start.
 func (s *Server) reconcile(r *Report, v view, now clock.Instant) {
+	inGrace := s.graceEnd != 0
 	if s.graceEnd = 0; r.GraceLeft > 0 {
 		s.graceEnd = now.Add(r.GraceLeft)
+		if !inGrace {
+			s.graceSeen = now
+		}
 	}
+	named := s.certainName(s.seen)
 	sentinels := max(s.sentinels, 0)
 	unchanged := r.Record == s.recordText && r.Key == s.recordKey && s.edit == nil && s.owes == nothing && s.opened == v.id
-	if unchanged && s.record.covers(v, sentinels) && !s.forgets(v, sentinels, now) {
+	if unchanged && (named == "" || named == s.record.Named) && s.record.covers(v, sentinels) && !s.forgets(v, sentinels, now) {
 		return
 	}
 	s.recordKey, s.recordText = r.Key, r.Record
@@ -69,6 +78,7 @@ func (s *Server) reconcile(r *Report, v view, now clock.Instant) {
 	if s.forgets(v, sentinels, now) {
 		want.Replicas, want.Sentinels, s.shortFrom = 0, 0, 0
 	}
+	want.Named = cmp.Or(named, want.Named)
 	s.record, s.edit = want.with(v, sentinels), nil
 
 	// A server that has always been alone keeps nothing.
@@ -88,7 +98,9 @@ func (s *Server) inherit(found Record, v view) (Record, GraceChange) {
 	case found.ID == v.id:
 		return found, KeepGrace
 	case found.RunID == s.runID && v.formerID == "": // Only its id has changed.
-		found.ID = v.id
+		if found.ID = v.id; v.hadReplica { // A first replica has come, and may have left to take over.
+			found.Replicas = max(found.Replicas, 1)
+		}
 		return found, KeepGrace
 	case s.opened == v.id || found.ID == "" && v.formerID == "":
 		// It has had no record, or has lost it to a flush, an operator or a slot's migration.
@@ -102,9 +114,9 @@ func (s *Server) inherit(found Record, v view) (Record, GraceChange) {
 	// It has replaced another server, whose replicas and sentinels are now its own.
 	own.Replicas, own.Sentinels = found.Replicas, found.Sentinels
 	switch {
-	case v.formerID == "":
+	case !s.followed && v.formerID == "":
 		own.Addrs = found.Addrs // It has restarted, and none of these is its own address.
-	case v.formerID == found.ID && s.graceEnd == 0:
+	case v.formerID != "" && v.formerID == found.ID && s.graceEnd == 0:
 		own.Former = found.RunID
 	}
 	return own, StartGrace

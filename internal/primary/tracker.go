@@ -196,8 +196,9 @@ func (t *Tracker) meet(s *Server, details string, v view, now clock.Instant, eve
 	id := identity{
 		runID: Field(details, "run_id"), port: Field(details, "tcp_port"), cluster: Field(details, "cluster_enabled") == "1",
 		// A restart from a snapshot leaves a former id too, but no trace of having followed.
-		promoted: v.formerID != "" && Field(details, "total_net_repl_input_bytes") != "0",
+		followed: Field(details, "total_net_repl_input_bytes") != "0",
 	}
+	id.promoted = id.followed && v.formerID != ""
 	if id.runID == "" {
 		id.runID = v.id
 	}
@@ -235,7 +236,7 @@ func (s *Server) restored(site *Site, r *Report, v view, sent clock.Instant) boo
 		// All its replicas follow it again, so none of them is a primary.
 		return v.following() >= max(parseRecord(r.Record).Replicas, s.record.Replicas, 1)
 	}
-	return site.current == nil || sent.Sub(site.current.seen) > Grace
+	return !site.single || site.current == nil || sent.Sub(site.current.seen) > Grace
 }
 
 func (site *Site) remember(s *Server) {
@@ -275,7 +276,7 @@ func (t *Tracker) Brief(site *Site, now clock.Instant) (b Brief) {
 		switch {
 		case now < s.plan.shunUntil:
 			b.Shunned += s.view.id
-		case s.status == serving:
+		case s.status == serving && t.servers[s.view.id] == s: // One that has been forgotten must be met anew.
 			b.Known += s.view.id
 		}
 	}

@@ -13,7 +13,8 @@ import (
 // Only an owner's first request can create a place or a grant, and a release ends
 // the owner for good. So the one danger is a first request that arrives after the
 // release. The Owner holds the release back until each first request is finished.
-// If one of them went unanswered, the release leaves a tombstone that refuses it.
+// If one of them went unanswered, the release leaves a tombstone that refuses it
+// for a minute.
 type Owner struct {
 	ID string
 	// Companion is set by a Store that has the owner hold a second key.

@@ -107,10 +107,10 @@ func (s *Server) plain(chore primary.Chore) (*redis.Client, bool) {
 
 func (s *Server) dial(chore primary.Chore) {
 	rdb, ok := s.plain(chore)
-	if !ok {
+	if !ok || chore.Sharded {
 		s.tracker.Assume(chore.Server)
-		s.session.Warn("a replica is away and no new connection can be made, so a replaced primary would go unnoticed; "+
-			"pass the go-redis client itself, or a struct that embeds it", errors.New("the client's type is unknown"))
+		s.session.Warn("a replica is away, and a primary that has been replaced but still answers would go unnoticed",
+			errors.New("no new connection can be made to it, since a proxy shards or the client's type is unknown"))
 		return
 	}
 	if chore.Uncounted {
