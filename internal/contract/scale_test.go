@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"reflect"
 	"regexp"
 	"runtime"
 	"slices"
@@ -163,7 +164,12 @@ func TestAHundredThousandNamesLeaveNothingForGood(t *testing.T) {
 	const n = 100_000
 	e, _ := privateEnv(t)
 	// With go-redis's buffers, eight connections alone would outweigh the limit below.
-	o := redis.UniversalOptions{Addrs: e.addrs}
+	o := redis.UniversalOptions{Addrs: e.addrs, ReadBufferSize: 4096, WriteBufferSize: 4096}
+	for _, name := range []string{"PipelineReadBufferSize", "PipelineWriteBufferSize"} { // Older releases lack them.
+		if field := reflect.ValueOf(&o).Elem().FieldByName(name); field.IsValid() {
+			field.SetInt(4096)
+		}
+	}
 	c := e.clientWith(o, leasehold.WithTimeout(5*time.Second))
 	first := scene{e, asMutex}.lock(c, leasehold.Fenced())
 	token := first.token()
