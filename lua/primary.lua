@@ -42,7 +42,8 @@ local function observe()
   end
   local grace, shut = 0, false
   -- A cluster's node that is cut off must not answer, even if it still allows reads.
-  local probe = type(record) == 'string' and try('del', key .. ':-') or record
+  -- This write changes nothing. A DEL would let a full server accept the writes after it.
+  local probe = type(record) == 'string' and try('set', key .. ':-', '', 'xx') or record
   if type(probe) == 'table' and probe.err:lower():find('cluster ?i?s? ?down') then
     return redis.error_reply('CLUSTERDOWN The cluster is down')
   end

@@ -57,5 +57,5 @@ func (s *session) newClient(warn warnings, opts ...leasehold.Option) (*leasehold
 
 func (s *session) close() {
 	_ = s.locks.Close()
-	_ = s.rdb.Close()
+	go func() { _ = s.rdb.Close() }() // In go-redis 9.19 this waits for a read from a silent server.
 }

@@ -142,7 +142,7 @@ func TestPermits(t *testing.T) {
 	s.try("--limit", "3", "--permits", "2").requireOneLine(t, exitBusy, "busy")
 	one := s.occupy("--limit", "3")
 	s.try("--limit", "3").requireOneLine(t, exitBusy, "busy")
-	s.try("--limit", "4").requireOneLine(t, exitInvalid, "give --limit 3")
+	assert.Zero(t, s.try("--limit", "4").status, "a request is measured against its own limit")
 	assert.Zero(t, two.finish().status)
 	assert.Zero(t, s.try("--limit", "3", "--permits", "2").status)
 	assert.Zero(t, one.finish().status)

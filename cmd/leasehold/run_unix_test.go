@@ -274,7 +274,7 @@ func TestCommandEndsBeforeTheLeaseDoes(t *testing.T) {
 		t.Run(cause, func(t *testing.T) {
 			s := newSite(t)
 			link := faultlink.New(t, s.addr)
-			p := s.script(family, "--lease", "8s", "--redis", link.Addr()+"?protocol=2&disable_identity=true")
+			p := s.script(family, "--lease", "8s", "--redis", link.Addr()+"?protocol=2")
 			it, child := p.pidOf("it"), p.pidOf("child")
 			// The slow way in renews the lease late in Redis, which is this test's margin on a busy machine.
 			link.SetLatency(800 * time.Millisecond)

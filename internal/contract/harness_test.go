@@ -242,7 +242,8 @@ func protocol() int {
 func (e *env) dial(o redis.UniversalOptions) redis.UniversalClient {
 	o.Protocol = protocol()
 	rdb := redis.NewUniversalClient(&o)
-	e.t.Cleanup(func() { _ = rdb.Close() })
+	// In go-redis 9.19 this waits for a read from a silent link, which is closed only afterwards.
+	e.t.Cleanup(func() { go func() { _ = rdb.Close() }() })
 	return rdb
 }
 

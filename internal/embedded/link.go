@@ -26,7 +26,8 @@ func (s *Server) Link() *Link { return &Link{server: s, conns: map[net.Conn]stru
 
 // Client returns a go-redis client whose connections go through the link.
 func (l *Link) Client() *redis.Client {
-	return redis.NewClient(&redis.Options{Addr: l.server.addr, Dialer: l.dial})
+	// The pool is never waited for: go-redis 9.19 would share that timer between synctest bubbles.
+	return redis.NewClient(&redis.Options{PoolSize: 512, Addr: l.server.addr, Dialer: l.dial})
 }
 
 // Cut closes the link's connections, and each new one, until mend is called.

@@ -120,6 +120,18 @@ func (b *batch) script(ops []Op, mode wire.Mode) {
 	b.calls = append(b.calls, call{b.add(b.encode(ops, mode, b.scope != together)...), ops, mode})
 }
 
+// exec sends the batch. Afterwards each command carries its own error too.
+func (b *batch) exec() error {
+	// If the handshake is refused, go-redis 9.19 gives that error to no command.
+	cmds, err := b.pipe.Exec(b.ctx)
+	if err != nil && !slices.ContainsFunc(cmds, func(cmd redis.Cmder) bool { return cmd.Err() != nil }) {
+		for _, cmd := range cmds {
+			cmd.SetErr(err)
+		}
+	}
+	return err
+}
+
 // deliver hands each operation its answer.
 func (b *batch) deliver() {
 	l, now := b.lane, b.lane.sender.cfg.Clock.Now()

@@ -167,7 +167,7 @@ func (w *worker) work() {
 		if ops = wanted(ops, now); len(ops) > 0 {
 			b = w.prepare(ctx, ops, now)
 			timer.begin(ops)
-			_, err := b.pipe.Exec(ctx) // Each command carries its own error too.
+			err := b.exec()
 			if !timer.end() {
 				return
 			}

@@ -83,5 +83,5 @@ func (r *router) dismiss(addr string) {
 	l := r.importers[addr]
 	delete(r.importers, addr)
 	l.close()
-	_ = l.rdb.Close() // Nothing depends on it any more.
+	r.sender.Go(func() { _ = l.rdb.Close() }) // In go-redis 9.19 this waits for a read in progress.
 }

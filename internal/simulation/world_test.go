@@ -169,7 +169,8 @@ func (w *world) addActor(t *testing.T, index int) (closers []func() error) {
 	for _, g := range w.groups {
 		l := &link{world: w, actor: a, group: g, index: index + actorCount*g.index, met: map[string]time.Time{}}
 		// The Dialer ignores the address. go-redis would look up a name, even so.
-		rdb := redis.NewClient(&redis.Options{Addr: fmt.Sprint("127.0.0.1:", g.index), Dialer: l.dial, Protocol: 2, DisableIdentity: true})
+		// The pool is never waited for: go-redis 9.19 would share that timer between synctest bubbles.
+		rdb := redis.NewClient(&redis.Options{PoolSize: 512, Addr: fmt.Sprint("127.0.0.1:", g.index), Dialer: l.dial, Protocol: 2, DisableIdentity: true})
 		rdb.AddHook(l)
 		a.links, g.links, rdbs, closers = append(a.links, l), append(g.links, l), append(rdbs, rdb), append(closers, rdb.Close)
 	}

@@ -21,7 +21,6 @@ func Info(ctx context.Context, like *redis.Client, addr string, timeout time.Dur
 	defer cancel()
 	rdb := goredis.Sibling(like, addr, timeout)
 	defer rdb.Close()
-	defer context.AfterFunc(ctx, func() { _ = rdb.Close() })() // Only that interrupts a read.
 	cmds, err := rdb.Pipelined(ctx, func(pipe redis.Pipeliner) error {
 		for _, section := range sections { // Redis 6 takes one at a time.
 			pipe.Info(ctx, section)
