@@ -19,6 +19,7 @@ type options struct {
 	given      map[string]bool // the flags that were typed
 
 	url, prefix, label, startsWith, owner string
+	plainKey                              string
 	redisson, json, force, version        bool
 	shared, exclusive, fenced, quiet      bool
 	limit, permits, busyStatus            int
@@ -31,7 +32,7 @@ var verbs = map[string]struct {
 	do    func(*session, context.Context) error
 	flags []string
 }{
-	"run":    {(*session).run, []string{"wait", "lease", "min-hold", "label", "shared", "exclusive", "limit", "permits", "fenced", "quiet", "busy-status"}},
+	"run":    {(*session).run, []string{"wait", "lease", "min-hold", "label", "shared", "exclusive", "limit", "permits", "fenced", "quiet", "busy-status", "plain-key"}},
 	"status": {(*session).status, []string{"json", "starts-with"}},
 	"unlock": {(*session).unlock, []string{"force", "owner"}},
 	"doctor": {(*session).doctor, nil},
@@ -42,6 +43,7 @@ func (o *options) flags() *flag.FlagSet {
 	f.SetOutput(io.Discard)
 	f.StringVar(&o.url, "redis", "", "")
 	f.StringVar(&o.prefix, "prefix", "", "")
+	f.StringVar(&o.plainKey, "plain-key", "", "")
 	f.StringVar(&o.label, "label", "", "")
 	f.StringVar(&o.startsWith, "starts-with", "", "")
 	f.StringVar(&o.owner, "owner", "", "")
@@ -166,6 +168,10 @@ func (o *options) checkKind() error {
 		return errors.New("--min-hold does not go with --limit")
 	case o.fenced && (semaphore || o.shared):
 		return errors.New("--fenced needs a single holder, so it does not go with --shared or --limit")
+	case o.given["plain-key"] && o.plainKey == "":
+		return errors.New("the KEY of --plain-key is empty")
+	case o.given["plain-key"] && (semaphore || o.shared || o.exclusive || o.fenced || o.redisson):
+		return errors.New("--plain-key does not go with --limit, --shared, --exclusive, --fenced or --redisson")
 	case o.redisson && (semaphore || o.fenced):
 		return errors.New("--redisson does not go with --limit or --fenced")
 	}

@@ -45,6 +45,8 @@ func TestBadUsage(t *testing.T) {
 		"run a --limit 2 --min-hold 1s -- x": "does not go with --limit",
 		"run a --fenced --shared -- x":       "single holder",
 		"run a --fenced --limit 2 -- x":      "single holder",
+		"run a --plain-key= -- x":            "--plain-key is empty",
+		"run a --plain-key a --fenced -- x":  "--plain-key does not go",
 		"run a --fenced --redisson -- x":     "--redisson does not go",
 		"lock a":                             `"lock" is not run`,
 		"run":                                "needs a lock's NAME",

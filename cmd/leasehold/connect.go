@@ -52,6 +52,9 @@ func (s *session) newClient(warn warnings, opts ...leasehold.Option) (*leasehold
 	if s.redisson {
 		opts = append(opts, leasehold.WithRedisson())
 	}
+	if s.plainKey != "" {
+		opts = append(opts, leasehold.WithPlainKeys(func(string) string { return s.plainKey }))
+	}
 	return leasehold.New(s.rdb, opts...)
 }
 

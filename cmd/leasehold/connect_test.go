@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
@@ -222,6 +223,16 @@ func TestSentinel(t *testing.T) {
 		assert.Zero(t, o.status, o.stderr)
 	}
 	as("a%20b;c=").requireOneLine(t, exitDenied, "&password=PASSWORD")
+}
+
+func TestPlainKey(t *testing.T) {
+	s := newSite(t)
+	require.NoError(t, s.rdb.Set(t.Context(), "old:job", "theirs", time.Minute).Err())
+	run := []string{"run", "job", "--plain-key", "old:job", "--", self, "play", "echo", "0"}
+	s.do(run...).requireOneLine(t, exitBusy, "busy")
+	require.Equal(t, "theirs", s.rdb.GetDel(t.Context(), "old:job").Val())
+	assert.Zero(t, s.do(run...).status)
+	assert.Zero(t, s.rdb.Exists(t.Context(), "old:job").Val())
 }
 
 func TestPrefixAndRedisson(t *testing.T) {
