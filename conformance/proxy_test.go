@@ -57,6 +57,9 @@ func TestAnotherShardsAnswerIsNoFailover(t *testing.T) {
 			for _, s := range shards {
 				assert.Empty(t, graces(t, s))
 			}
+			for _, one := range held {
+				require.NoError(t, one.hold.Unlock()) // Close would wait for the replicas on their behalf.
+			}
 			assertWarnings(t, c, &log)
 		})
 	}

@@ -114,6 +114,9 @@ func (w warnings) WithAttrs([]slog.Attr) slog.Handler             { return w }
 func (w warnings) WithGroup(string) slog.Handler                  { return w }
 
 func (w warnings) Handle(_ context.Context, r slog.Record) error {
-	w(r.Message)
+	// The command reports a lost lock itself, with what became of the job.
+	if !strings.Contains(r.Message, "a lease ran out") {
+		w(r.Message)
+	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"net"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/leasehold/leasehold/internal/clock"
 )
@@ -18,6 +19,7 @@ type hellos struct {
 	epoch int64
 	addr  string                   // The primary that they name.
 	heard map[string]clock.Instant // When each last did so, by its run id.
+	last  clock.Instant            // When any of them did.
 	// A majority has named addr from since until latest.
 	since, latest clock.Instant
 	// vouchedBy is the address under which they have vouched for this server.
@@ -47,13 +49,14 @@ func (t *Tracker) Deaf(s *Server, deaf bool) {
 
 func (s *Server) hello(sentinel, named string, epoch int64, at clock.Instant) {
 	h := &s.hellos
-	if epoch < h.epoch {
-		return // That sentinel has not heard of a failover yet.
+	// That sentinel has not heard of a failover yet, unless they have all been set up anew.
+	if epoch < h.epoch && at.Sub(h.last) < time.Minute {
+		return
 	}
-	if epoch > h.epoch || named != h.addr {
+	if epoch != h.epoch || named != h.addr {
 		*h = hellos{epoch: epoch, addr: named, heard: map[string]clock.Instant{}, vouchedBy: h.vouchedBy}
 	}
-	h.heard[sentinel] = at
+	h.heard[sentinel], h.last = at, at
 	maps.DeleteFunc(h.heard, func(_ string, when clock.Instant) bool { return at.Sub(when) > Trust })
 	times, majority := slices.Sorted(maps.Values(h.heard)), s.record.Sentinels/2+1
 	if len(times) < majority {
@@ -72,7 +75,8 @@ func (s *Server) hello(sentinel, named string, epoch int64, at clock.Instant) {
 // own: its replicas have all followed it since, so none of them had been promoted.
 func (s *Server) certainName(now clock.Instant) string {
 	h := &s.hellos
-	if h.since == 0 || now.Sub(h.since) < Trust || now.Sub(h.latest) > Trust || s.record.Replicas == 0 || s.lacksReplica() {
+	if h.since == 0 || now.Sub(h.since) < Trust || now.Sub(h.latest) > Trust || s.record.Replicas == 0 || s.lacksReplica() ||
+		slices.Contains(s.record.Addrs, h.addr) {
 		return ""
 	}
 	return h.addr
@@ -80,11 +84,12 @@ func (s *Server) certainName(now clock.Instant) string {
 
 // answersTo reports whether sentinels mean this server by that address. A server does
 // not know how others address it, so its Record learns that while all is well. Until
-// then the address must have its port, and must not be one of its replicas'.
+// then the address must have its port, and must not be another server's in its Record.
 func (s *Server) answersTo(addr string) bool {
 	if own := cmp.Or(s.record.Named, s.hellos.vouchedBy); own != "" {
 		return addr == own
 	}
 	_, port, _ := net.SplitHostPort(addr)
-	return port == s.port && !slices.Contains(s.record.Addrs, addr)
+	// A promoted server that knows whom it has replaced may be behind a mapped port.
+	return (port == s.port || s.promoted && len(s.record.Addrs) > 0) && !slices.Contains(s.record.Addrs, addr)
 }

@@ -121,3 +121,29 @@ func TestAShardThatWasTakenForAFormerPrimaryServesAgain(t *testing.T) {
 	}
 	require.NoError(t, obstacle(c.ask(first)))
 }
+
+func TestSentinelsThatNameItsPredecessorDoNotVouchForAPromotedServer(t *testing.T) {
+	c, f := newClient(t), newFake("a", follows).promote("b")
+	f.port, f.record = 7000, "a run-a  false 1 3 10.0.0.2:7000 =10.0.0.1:7000"
+	s := c.visit(f).Server
+	require.False(t, s.answersTo("10.0.0.1:7000"))
+	require.True(t, s.answersTo("10.0.0.2:17000"), "its port may be mapped")
+}
+
+func TestSentinelsThatAreSetUpAnewAreHeard(t *testing.T) {
+	c, f, s := unvouched(t, 3)
+	c.hello(s, "old", f.port, 5)
+	c.pass(time.Minute)
+	c.hello(s, "one", f.port, 0)
+	c.hello(s, "two", f.port, 0)
+	require.NoError(t, obstacle(c.ask(f)))
+}
+
+func TestAPromotedServerWhoseGraceCannotBeWrittenIsNotExcusedForGood(t *testing.T) {
+	c, old := newClient(t), newFake("a", follows)
+	c.visit(old)
+	f := old.promote("b")
+	c.ask(f)
+	c.pass(Grace)
+	require.Less(t, c.ask(f).Server.Trusted(), c.now)
+}

@@ -50,6 +50,7 @@ type Server struct {
 	// The rest is guarded by Tracker.mu.
 	identity
 	status    status
+	met       clock.Instant // When the client first met it.
 	deposedAt clock.Instant
 	seen      clock.Instant // When the latest report was asked for.
 	route     string        // A key that leads to it.

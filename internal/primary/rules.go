@@ -36,7 +36,7 @@ func (s *Server) learn(x Exchange, r *Report, v view) {
 	case s.cluster:
 		// A cluster's node stops serving before the others can replace it.
 		s.vouch(x.Sent)
-	case s.promoted && s.opened == "" && s.closed() && (s.graceEnd == 0 || s.graceEnd.Sub(x.Sent) >= Trust):
+	case s.promoted && s.opened == "" && s.closed() && cmp.Or(s.graceEnd, s.met.Add(Grace)).Sub(x.Sent) >= Trust:
 		// It has only just taken over, and its holders need trust before a witness can come.
 		// That trust ends with its grace, and so before that of any server which replaces it.
 		s.excuse(x.Sent)
@@ -113,6 +113,9 @@ func (s *Server) inherit(found Record, v view) (Record, GraceChange) {
 
 	// It has replaced another server, whose replicas and sentinels are now its own.
 	own.Replicas, own.Sentinels = found.Replicas, found.Sentinels
+	if s.followed && found.Named != "" {
+		own.Addrs = []string{found.Named} // Sentinels that name its predecessor do not mean it.
+	}
 	switch {
 	case !s.followed && v.formerID == "":
 		own.Addrs = found.Addrs // It has restarted, and none of these is its own address.

@@ -212,7 +212,7 @@ func (t *Tracker) meet(s *Server, details string, v view, now clock.Instant, eve
 	if s == nil {
 		s = &Server{}
 	}
-	s.identity, t.servers[v.id], events.Met = id, s, details
+	s.identity, s.met, t.servers[v.id], events.Met = id, now, s, details
 
 	if v.formerID != "" {
 		former := t.servers[v.formerID]

@@ -103,7 +103,9 @@ func (o *Owner) queuedAt(s *primary.Standing) {
 func (o *Owner) Accept(r *wire.Reservation, now clock.Instant) bool {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	if r.Owner != o.ID || r.Server != o.queueID || o.queue != nil && !o.queue.Usable(now) {
+	// An older client names no server. That will do where no other can have the queue.
+	alone := r.Server == "" && o.queue != nil && o.queue.Durable() == clock.Never
+	if r.Owner != o.ID || r.Server != o.queueID && !alone || o.queue != nil && !o.queue.Usable(now) {
 		return false
 	}
 	o.backing.add(o.queue, promise{now, clock.SafeUntil(r.Sent, wire.Place)})

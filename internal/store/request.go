@@ -98,9 +98,10 @@ func (r *request) putOffBy(d *primary.Deferral, trusted bool) bool {
 
 // released takes in the reply to a release, and keeps the release for a new primary.
 func (r *request) released(reply *Reply, s *primary.Standing) {
-	// Finding no owner is no loss if an earlier transmission has removed it. Nor is it if
+	// Finding no owner is no loss if an earlier transmission has removed it, even one that then
+	// failed on a key of a migrating slot. Nor is it if
 	// a failover has lost the grant, since the grace has kept others out.
-	if reply.Code == wire.Gone && (r.transit.effect == maybe || r.Owner != nil && r.Owner.outlived(s.Server)) {
+	if reply.Code == wire.Gone && (r.transit.effect != none || r.Owner != nil && r.Owner.outlived(s.Server)) {
 		reply.Code = wire.OK
 	}
 	if server := r.transit.server; s.Server != nil && s.At >= s.Server.Durable() && server.log.add(s, (*Op)(r)) {
