@@ -6,11 +6,16 @@
 //	leasehold.acquire.duration  histogram, s  each call for a lock, by leasehold.outcome
 //	leasehold.hold.duration     histogram, s  each hold, when it is released
 //	leasehold.holds             up-down       holds not yet released
+//	leasehold.waiters           up-down       calls that are waiting now
 //	leasehold.waits             counter       calls that had to wait
 //	leasehold.renewals          counter       leases renewed
 //	leasehold.losses            counter       holds lost before their release
+//	leasehold.grace.time        counter, s    time in which a new primary granted nothing
+//	leasehold.no_replica.time   counter, s    time in which a replica was away
 //
-// All have leasehold.kind, and the histograms have error.type after a failure.
+// The last two are about a server and have no attributes. The others have
+// leasehold.kind, and the histograms have error.type after a failure. A call that
+// had to wait has leasehold.waited=true on its duration and its span.
 // Names and labels are unbounded, so no metric has them unless
 // [WithMetricAttributes] adds them.
 //
@@ -107,11 +112,12 @@ func (o *Observer) Observe(ctx context.Context, e leasehold.Event) {
 type series struct {
 	kind    leasehold.Kind
 	outcome leasehold.EventType // only at the end of a call for a lock
-	failure string              // busy is an answer, not a failure
+	waited  bool
+	failure string // busy is an answer, not a failure
 }
 
 func seriesOf(e leasehold.Event) series {
-	s := series{kind: e.Kind}
+	s := series{kind: e.Kind, waited: e.Waited}
 	switch e.Type {
 	case leasehold.EventAcquired, leasehold.EventBusy:
 		s.outcome = e.Type
@@ -127,6 +133,9 @@ func (s series) attributes() []attribute.KeyValue {
 	attrs := []attribute.KeyValue{attribute.String("leasehold.kind", string(s.kind))}
 	if s.outcome != "" {
 		attrs = append(attrs, attribute.String("leasehold.outcome", string(s.outcome)))
+	}
+	if s.waited {
+		attrs = append(attrs, attribute.Bool("leasehold.waited", true))
 	}
 	if s.failure != "" {
 		attrs = append(attrs, attribute.String("error.type", s.failure))

@@ -115,6 +115,7 @@ func TestEveryOutcomeIsCounted(t *testing.T) {
 	done := make(chan error)
 	go func() { done <- mu.Do(waiting, leasehold.Forever, 0, nothing) }()
 	r.await("waits kind=mutex", 1)
+	assert.Equal(t, int64(1), r.values()["waiters kind=mutex"])
 	cancel()
 	require.ErrorIs(t, <-done, context.Canceled)
 	require.NoError(t, hold.Unlock())
@@ -124,21 +125,22 @@ func TestEveryOutcomeIsCounted(t *testing.T) {
 	require.NoError(t, err)
 
 	assert.Equal(t, map[string]int64{
-		"acquire.duration kind=mutex,outcome=acquired":                   1,
-		"acquire.duration kind=mutex,outcome=busy":                       1,
-		"acquire.duration error.type=invalid,kind=mutex,outcome=failed":  1,
-		"acquire.duration error.type=canceled,kind=mutex,outcome=failed": 1,
-		"acquire.duration kind=rwmutex,outcome=acquired":                 1,
-		"acquire.duration kind=semaphore,outcome=acquired":               1,
-		"hold.duration kind=mutex":                                       1,
-		"hold.duration kind=rwmutex":                                     1,
-		"holds kind=mutex":                                               0,
-		"holds kind=rwmutex":                                             0,
-		"holds kind=semaphore":                                           1,
-		"losses kind=mutex":                                              0,
-		"losses kind=rwmutex":                                            0,
-		"losses kind=semaphore":                                          0,
-		"waits kind=mutex":                                               1,
+		"acquire.duration kind=mutex,outcome=acquired":                               1,
+		"acquire.duration kind=mutex,outcome=busy":                                   1,
+		"acquire.duration error.type=invalid,kind=mutex,outcome=failed":              1,
+		"acquire.duration error.type=canceled,kind=mutex,outcome=failed,waited=true": 1,
+		"waiters kind=mutex":                               0,
+		"acquire.duration kind=rwmutex,outcome=acquired":   1,
+		"acquire.duration kind=semaphore,outcome=acquired": 1,
+		"hold.duration kind=mutex":                         1,
+		"hold.duration kind=rwmutex":                       1,
+		"holds kind=mutex":                                 0,
+		"holds kind=rwmutex":                               0,
+		"holds kind=semaphore":                             1,
+		"losses kind=mutex":                                0,
+		"losses kind=rwmutex":                              0,
+		"losses kind=semaphore":                            0,
+		"waits kind=mutex":                                 1,
 	}, r.values())
 }
 
@@ -267,6 +269,58 @@ func TestGlobalProvidersAreTheDefault(t *testing.T) {
 	observer.Observe(t.Context(), leasehold.Event{Type: leasehold.EventBusy, Kind: leasehold.KindMutex})
 	assert.Equal(t, map[string]int64{"acquire.duration kind=mutex,outcome=busy": 1}, r.values())
 	assert.Len(t, r.spans.Ended(), 1)
+}
+
+func TestTimeInTrouble(t *testing.T) {
+	r := newRig(t, otellock.WithMetricAttributes(func(string, string) []attribute.KeyValue {
+		t.Error("a server has no lock's name")
+		return nil
+	}))
+	for _, event := range []leasehold.EventType{leasehold.EventGrace, leasehold.EventNoReplica, leasehold.EventGrace} {
+		r.observer.Observe(t.Context(), leasehold.Event{Type: event, Duration: 1500 * time.Millisecond})
+	}
+	seconds := map[string]float64{}
+	for _, m := range r.collect() {
+		seconds[m.Name] = m.Data.(metricdata.Sum[float64]).DataPoints[0].Value
+	}
+	assert.Equal(t, map[string]float64{"leasehold.grace.time": 3, "leasehold.no_replica.time": 1.5}, seconds)
+}
+
+// A tracingHook starts a span for each command from its context, as redisotel does.
+type tracingHook struct{ *rig }
+
+func (tracingHook) DialHook(next redis.DialHook) redis.DialHook { return next }
+
+func (h tracingHook) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
+	return func(ctx context.Context, cmd redis.Cmder) error {
+		ctx, span := h.tracers.Tracer("redis").Start(ctx, cmd.Name())
+		defer span.End()
+		return next(ctx, cmd)
+	}
+}
+
+func (h tracingHook) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		ctx, span := h.tracers.Tracer("redis").Start(ctx, "pipeline")
+		defer span.End()
+		return next(ctx, cmds)
+	}
+}
+
+func TestWithoutRedisTraces(t *testing.T) {
+	spans := func(opts ...leasehold.Option) int {
+		r := newRig(t)
+		rdb := redis.NewClient(&redis.Options{Addr: r.server.Addr()})
+		defer rdb.Close()
+		rdb.AddHook(tracingHook{r})
+		locks, err := leasehold.New(rdb, opts...)
+		require.NoError(t, err)
+		require.NoError(t, locks.Mutex("job").Do(t.Context(), 0, 0, nothing))
+		require.NoError(t, locks.Close())
+		return len(r.spans.Started())
+	}
+	assert.Positive(t, spans())
+	assert.Zero(t, spans(otellock.WithoutRedisTraces()))
 }
 
 func TestNilOption(t *testing.T) {

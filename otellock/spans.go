@@ -32,6 +32,16 @@ func (o *Observer) span(ctx context.Context, name string, e leasehold.Event, s s
 	span.End(trace.WithTimestamp(end))
 }
 
+// WithoutRedisTraces returns an option for [leasehold.New] that keeps the Client's
+// commands out of the traces of a go-redis hook such as redisotel. It gives them a
+// parent that is not sampled, so it needs a sampler that follows the parent, as the
+// default one does. An [Observer]'s spans are not affected.
+func WithoutRedisTraces() leasehold.Option {
+	// A parent counts only if its IDs are not zero.
+	parent := trace.NewSpanContext(trace.SpanContextConfig{TraceID: trace.TraceID{1}, SpanID: trace.SpanID{1}})
+	return leasehold.WithRedisContext(trace.ContextWithSpanContext(context.Background(), parent))
+}
+
 // text makes any bytes safe to export: OTLP refuses a whole batch over one
 // string that is not UTF-8.
 func text(s string) string { return strings.ToValidUTF8(s, "\uFFFD") }
