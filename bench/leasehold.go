@@ -16,6 +16,7 @@ const permits = 8
 var (
 	ours         = usage("leasehold", mutex())
 	oursRedisson = usage("leasehold, WithRedisson", mutex(), leasehold.WithRedisson())
+	oursPlain    = usage("leasehold, WithPlainKeys", mutex(), leasehold.WithPlainKeys(nil))
 
 	kindMutex     = ours.called("Mutex")
 	kindFenced    = usage("Mutex, Fenced", mutex(leasehold.Fenced()))

@@ -30,7 +30,7 @@ func roundTrips() []workload {
 	return []workload{{
 		name: "trips", about: "Round trips of an uncontended lock and unlock, counted on the wire.",
 		metrics: []metric{tripsIn, tripsOut},
-		entrants: countTrips(ours, redsyncDefault, redislockDefault, rueidisLock, oursRedisson, kindFenced, kindWrite, kindRead,
+		entrants: countTrips(ours, redsyncDefault, redislockDefault, rueidisLock, oursRedisson, oursPlain, kindFenced, kindWrite, kindRead,
 			kindSemaphore, multiMutex(2), multiMutex(100), multiMutex(1000), viaDo, viaWrap, viaMiddleware, labelled),
 	}, {
 		name: "hand-off", about: "The time from one client's unlock until another, already waiting, is in.",
@@ -57,7 +57,7 @@ func manyNames() (all []workload) {
 				w.entrants = append(w.entrants, l.redisson(false))
 			}
 			if n == 512 && !far {
-				w.entrants = append(w.entrants, l.entrants(oursRedisson)...)
+				w.entrants = append(w.entrants, l.entrants(oursRedisson, oursPlain)...)
 			}
 			all = append(all, w)
 		}
