@@ -3,6 +3,8 @@ module github.com/leasehold/leasehold/conformance
 go 1.26.0
 
 require (
+	github.com/bsm/redislock v0.10.0
+	github.com/go-redsync/redsync/v4 v4.18.1
 	github.com/redis/go-redis/v9 v9.24.0
 	github.com/leasehold/leasehold v0.0.0
 	github.com/stretchr/testify v1.12.1
