@@ -37,6 +37,10 @@ func TestMain(m *testing.M) {
 		play(os.Args[2], os.Args[3:])
 	}
 	logging.Disable()
+	// Under nohup every child would inherit an ignored SIGHUP. A handled one is not inherited.
+	if signal.Ignored(syscall.SIGHUP) {
+		signal.Notify(make(chan os.Signal, 1), syscall.SIGHUP)
+	}
 	os.Exit(buildAndTest(m))
 }
 

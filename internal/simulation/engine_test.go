@@ -114,7 +114,8 @@ func newEngine(t *testing.T, addr, source string) *engine {
 		done:   make(chan struct{}),
 	}
 	for i := range e.databases {
-		e.databases[i] = redis.NewClient(&redis.Options{Addr: addr, DB: i, ReadTimeout: time.Minute})
+		// go-redis would pause and run the script again each time that it says READONLY.
+		e.databases[i] = redis.NewClient(&redis.Options{Addr: addr, DB: i, ReadTimeout: time.Minute, MaxRetries: -1})
 		t.Cleanup(func() { _ = e.databases[i].Close() })
 	}
 	go func() {
