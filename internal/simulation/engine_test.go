@@ -109,13 +109,12 @@ type execution struct {
 
 func newEngine(t *testing.T, addr, source string) *engine {
 	e := &engine{
-		script: redis.NewScript(virtualClock + source + "\nend\nreturn { product(), published, found, immortal, writes }"),
+		script: redis.NewScript(virtualClock + source + "\nend\nlocal reply = product()\nreturn { reply.err or reply, published, found, immortal, writes }"),
 		jobs:   make(chan func()),
 		done:   make(chan struct{}),
 	}
 	for i := range e.databases {
-		// go-redis would pause and run the script again each time that it says READONLY.
-		e.databases[i] = redis.NewClient(&redis.Options{Addr: addr, DB: i, ReadTimeout: time.Minute, MaxRetries: -1})
+		e.databases[i] = redis.NewClient(&redis.Options{Addr: addr, DB: i, ReadTimeout: time.Minute})
 		t.Cleanup(func() { _ = e.databases[i].Close() })
 	}
 	go func() {
@@ -143,6 +142,10 @@ func (e *engine) execute(n *node, keys []string, args []any) (x execution, err e
 		return x, err
 	}
 	x.reply, x.found, x.immortal = values[0], values[2].([]any), values[3].([]any)
+	// A refusal travels as text, since go-redis 9.19 cannot read READONLY inside an array.
+	if text, refused := x.reply.(string); refused {
+		x.reply = refusal(text)
+	}
 	for _, command := range values[4].([]any) {
 		n.stream, x.wrote = append(n.stream, write{command.([]any), time.Now()}), true
 	}
