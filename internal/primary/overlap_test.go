@@ -147,3 +147,26 @@ func TestAPromotedServerWhoseGraceCannotBeWrittenIsNotExcusedForGood(t *testing.
 	c.pass(Grace)
 	require.Less(t, c.ask(f).Server.Trusted(), c.now)
 }
+
+// The record that a server finds may be one that it wrote itself, with its own name in it.
+func TestAServerDoesNotTakeItselfForItsPredecessor(t *testing.T) {
+	for _, row := range []struct{ name, runID, formerID, input string }{
+		{"it has restarted with its data, on Redis 6.2", "run-c", "", ""},
+		{"it has failed back before any client met its successor", "run-a", "b", "total_net_repl_input_bytes:9"},
+		{"it has restarted, and then failed back", "run-c", "b", "total_net_repl_input_bytes:9"},
+		{"it was made a replica for a moment", "run-a", "a", "total_net_repl_input_bytes:9"},
+	} {
+		t.Run(row.name, func(t *testing.T) {
+			c, f := newClient(t), newFake("c")
+			f.formerID, f.record = row.formerID, "a run-a  false 1 3 10.0.0.1:7001 =10.0.0.1:7000"
+			r := f.report(c.now)
+			r.Details = "\nrun_id:" + row.runID + "\r\ntcp_port:7000\r\n" + row.input
+			s := c.hear(r, c.now).Server
+			f.apply(*s.edit, c.now)
+			c.pass(Grace)
+			c.hello(s, "one", f.port, 2)
+			c.hello(s, "two", f.port, 2)
+			require.NoError(t, obstacle(c.ask(f)))
+		})
+	}
+}

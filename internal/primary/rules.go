@@ -113,8 +113,10 @@ func (s *Server) inherit(found Record, v view) (Record, GraceChange) {
 
 	// It has replaced another server, whose replicas and sentinels are now its own.
 	own.Replicas, own.Sentinels = found.Replicas, found.Sentinels
-	if s.followed && found.Named != "" {
-		own.Addrs = []string{found.Named} // Sentinels that name its predecessor do not mean it.
+	// Sentinels that name its predecessor do not mean it. Any other record may be one
+	// that it wrote itself, before a restart or a spell as a replica.
+	if s.promoted && found.ID == v.formerID && found.RunID != s.runID && found.Named != "" {
+		own.Addrs = []string{found.Named}
 	}
 	switch {
 	case !s.followed && v.formerID == "":
