@@ -70,6 +70,7 @@ type Server struct {
 	counted   clock.Instant // When that was.
 	vouched   clock.Instant
 	shortFrom clock.Instant // Since when it has been vouched for while one of its Record is missing.
+	present   headcount     // The most that have been seen since then.
 	hellos    hellos
 
 	marks []mark        // They are oldest first.
@@ -85,6 +86,8 @@ type identity struct {
 	// followed is set if it may have been a replica, and promoted if it was until lately.
 	followed, promoted bool
 }
+
+type headcount struct{ replicas, sentinels int }
 
 type status uint8
 

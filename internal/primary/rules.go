@@ -76,7 +76,7 @@ func (s *Server) reconcile(r *Report, v view, now clock.Instant) {
 		s.owes = nothing
 	}
 	if s.forgets(v, sentinels, now) {
-		want.Replicas, want.Sentinels, s.shortFrom = 0, 0, 0
+		want.Replicas, want.Sentinels, s.shortFrom = s.present.replicas, s.present.sentinels, 0
 	}
 	want.Named = cmp.Or(named, want.Named)
 	s.record, s.edit = want.with(v, sentinels), nil
@@ -128,13 +128,15 @@ func (s *Server) inherit(found Record, v view) (Record, GraceChange) {
 }
 
 // forgets reports whether a replica or a sentinel has been missing for long enough.
+// One that has left since then may have left in a failover, so it still counts as present.
 func (s *Server) forgets(v view, sentinels int, now clock.Instant) bool {
 	switch {
 	case v.connected >= s.record.Replicas && sentinels >= s.record.Sentinels, now.Sub(s.vouched) > 2*Trust:
 		s.shortFrom = 0
 	case s.shortFrom == 0:
-		s.shortFrom = now
+		s.shortFrom, s.present = now, headcount{}
 	}
+	s.present = headcount{max(s.present.replicas, v.connected), max(s.present.sentinels, sentinels)}
 	return s.shortFrom != 0 && now.Sub(s.shortFrom) >= forgetAfter
 }
 

@@ -237,3 +237,36 @@ func TestForgetting(t *testing.T) {
 		})
 	}
 }
+
+// Something has been missing for almost long enough when a failover begins.
+func TestOnlyWhatWasMissingAllTheWhileIsForgotten(t *testing.T) {
+	type present struct {
+		replicas  []string
+		sentinels int
+	}
+	one, two := []string{follows}, []string{follows, follows}
+	for name, row := range map[string]struct{ first, long, lately present }{
+		"a sentinel, and then the replica":  {present{one, 3}, present{one, 2}, present{nil, 2}},
+		"a replica, and then the other":     {present{two, 3}, present{one, 3}, present{nil, 3}},
+		"a replica, and then the sentinels": {present{two, 3}, present{one, 3}, present{one, 1}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c, f := newClient(t), newFake("a", row.first.replicas...)
+			f.sentinels = row.first.sentinels
+			s := c.visit(f).Server
+			f.replicas, f.sentinels = row.long.replicas, row.long.sentinels
+			for range (forgetAfter - time.Second) / time.Second {
+				c.visit(f)
+				c.hello(s, "one", f.port, 0)
+				c.hello(s, "two", f.port, 0)
+				c.pass(time.Second - 2*time.Millisecond)
+			}
+			f.replicas, f.sentinels = row.lately.replicas, row.lately.sentinels
+			c.pass(2 * time.Second)
+			c.visit(f)
+			record := parseRecord(f.record)
+			require.Equal(t, len(row.long.replicas), record.Replicas)
+			require.Equal(t, row.long.sentinels, record.Sentinels)
+		})
+	}
+}
