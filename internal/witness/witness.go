@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -81,6 +82,10 @@ func Hellos(ctx context.Context, rdb redis.UniversalClient, c clock.Clock, hear 
 	}
 }
 
+// ailments start the errors of a server that is unwell for a while. That is when
+// sentinels replace it, so these are no reason to stop relying on them.
+var ailments = []string{"BUSY", "LOADING", "MASTERDOWN", "max number of clients"}
+
 // failure returns nil for a read that merely found nothing yet.
 func failure(err error, overdue bool) error {
 	var (
@@ -88,6 +93,7 @@ func failure(err error, overdue bool) error {
 		network net.Error
 	)
 	switch {
+	case slices.ContainsFunc(ailments, func(prefix string) bool { return redis.HasErrorPrefix(err, prefix) }):
 	case errors.As(err, &refusal):
 		return errors.Join(ErrDenied, err)
 	case errors.As(err, &network) && network.Timeout() && !overdue:
