@@ -14,9 +14,10 @@ import (
 const (
 	// A page is dropped, or sent again, as a whole.
 	pageBytes, pageTerms = 64 << 10, 64
-	// maxPages keeps some 400,000 releases. When the log is full it keeps the oldest,
-	// since only a lock whose grant did reach the replicas can come back.
-	maxPages = 512
+	// maxPages keeps some 400,000 releases. A lock comes back if the new primary has its
+	// grant and lacks its release. So a full log keeps the oldest pages, for a replica that
+	// has stalled, and the newestPages, for one that has gone on following.
+	maxPages, newestPages = 512, 64
 )
 
 // A releaseLog keeps releases until the replicas have them. After a failover they
@@ -44,9 +45,7 @@ func (l *releaseLog) add(s *primary.Standing, op *Op) (first bool) {
 	first = len(l.pages) == 0
 	p := l.open[s.Server]
 	if p == nil || len(p.data)+len(op.Key)+len(op.ID)+16 > pageBytes || len(p.terms) == pageTerms {
-		if p = l.newPage(s.Server); p == nil {
-			return false
-		}
+		p = l.newPage(s.Server)
 	}
 	i := slices.Index(p.terms, op.Terms)
 	if i < 0 {
@@ -61,7 +60,12 @@ func (l *releaseLog) add(s *primary.Standing, op *Op) (first bool) {
 
 func (l *releaseLog) newPage(s *primary.Server) *page {
 	if len(l.pages) >= maxPages {
-		return nil
+		const i = maxPages - newestPages
+		dropped := l.pages[i]
+		if l.open[dropped.server] == dropped {
+			delete(l.open, dropped.server)
+		}
+		l.pages, l.spare = slices.Delete(l.pages, i, i+1), append(l.spare, dropped.data)
 	}
 	p := &page{server: s}
 	if n := len(l.spare); n > 0 {
