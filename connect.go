@@ -72,7 +72,8 @@ func newClient(cfg config) *Client {
 // With bare, it may grant a mutex without its record.
 func (c *Client) addServer(rdb redis.UniversalClient, bare bool) *store.Server {
 	s := store.NewServer(c.session, rdb, store.Config{
-		Script: script(), Layout: c.layout, Prefix: c.prefix, Replicas: c.replicas, Bare: bare, Replaced: c.replaced, Spent: c.spent,
+		Script: script(), Layout: c.layout, Prefix: c.prefix, Replicas: c.replicas, Bare: bare,
+		Replaced: c.replaced, Notice: c.hub.Notice, Spent: c.spent,
 	})
 	c.hub.Add(s)
 	return s

@@ -253,7 +253,7 @@ func (c *Client) update(ctx context.Context, deadline clock.Instant, parts []*pa
 	c.store.Do(ctx, c.closed, deadline, ops)
 	for i, op := range ops {
 		reply := op.Outcome()
-		if reply.Err == nil {
+		if parts[i].lease.wroteDepth(&reply); reply.Err == nil {
 			reply.Err = c.hear(parts[i].lease, ttl, &reply)
 		}
 		if err == nil || errors.Is(reply.Err, ErrLost) {

@@ -2,6 +2,7 @@ package leasehold
 
 import (
 	"fmt"
+	"sync/atomic"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/clock"
@@ -49,9 +50,10 @@ type lease struct {
 	trimmed    bool // A request that lowers its time left has been sent.
 	twinned    bool // Two servers may know it, so a reservation may be a deposed one's.
 	depth, seq int32
-	exclusive  int32 // How many of its holds are not readers'.
-	pins       int32 // How many of its holds are renewed until they are released.
-	index      int32 // Its place in the watchdog's heap, or -1.
+	bareDepths atomic.Int32 // How many of its seq writes of the depth were answered at once, and left no record.
+	exclusive  int32        // How many of its holds are not readers'.
+	pins       int32        // How many of its holds are renewed until they are released.
+	index      int32        // Its place in the watchdog's heap, or -1.
 
 	heard      clock.Instant // When the latest confirmed request was sent.
 	expiry     clock.Instant // The server keeps it at least until here,
@@ -167,6 +169,28 @@ func (l *lease) depthOp(ttl time.Duration) *store.Op {
 	return op
 }
 
+// reentryOp is depthOp for a hold that comes or goes inside another. It leaves a bare
+// lease bare, since the watchdog writes the record soon enough.
+func (l *lease) reentryOp(ttl time.Duration) *store.Op {
+	bare := l.unrecorded() && ttl == 0
+	op := l.depthOp(ttl)
+	if bare {
+		op.Flags |= wire.NoRecord
+	}
+	return op
+}
+
+// unrecorded reports whether Redis has no record of the lease, and no write of its
+// depth is on its way. A record's sequence number is what refuses a late one.
+func (l *lease) unrecorded() bool { return l.bare && l.seq == l.bareDepths.Load() }
+
+// wroteDepth takes in the reply to any Op that may have been a reentryOp.
+func (l *lease) wroteDepth(reply *store.Reply) {
+	if reply.Bare && !reply.Twinned {
+		l.bareDepths.Add(1)
+	}
+}
+
 // extendOp makes the lease last at least ttl, for a caller that will rely on it.
 func (l *lease) extendOp(ttl time.Duration, now clock.Instant) *store.Op {
 	l.ask(ttl, now)
@@ -206,7 +230,7 @@ func (l *lease) releaseOp(now clock.Instant) *store.Op {
 	}
 	op := l.op(wire.Release, max(l.keepUntil.Sub(now), 0))
 	op.Persist = max(l.expiry.Sub(now), l.length, op.TTL)
-	if l.bare && l.seq == 0 {
+	if l.unrecorded() {
 		op.Flags |= wire.NoRecord
 	}
 	if op.TTL > 0 {

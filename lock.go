@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"time"
 
 	"github.com/leasehold/leasehold/internal/clock"
@@ -54,6 +55,7 @@ type acquisition struct {
 	width int // So many are asked for at once.
 
 	backoff int         // It is passed from a tentative refusal to the next request.
+	arrival int64       // The score of its latest place in a queue.
 	busy    *LockError  // It is kept so that a check-in makes no garbage.
 	tidying []*store.Op // The releases that the latest attempt has sent.
 }
@@ -224,6 +226,8 @@ func (a *acquisition) request(p *part, first bool) *store.Op {
 	}
 	if p.lease.state == asking {
 		op.Flags |= wire.First
+	} else if oldest := a.waiter.Vouches(op.ID); oldest != 0 {
+		op.Other = strconv.FormatInt(oldest, 10)
 	}
 	if p.lease.state == queued || first && a.client.now() < a.waiter.until {
 		op.Flags |= wire.Queue
@@ -250,7 +254,7 @@ func (a *acquisition) refused(p *part, reply *store.Reply) error {
 	l.twinned = l.twinned || reply.Twinned || reply.Err != nil
 	// An owner that may have a place or a grant is kept, or it would wait behind itself.
 	if reply.Queued {
-		l.state = queued
+		l.state, a.arrival = queued, cmp.Or(reply.Arrival, a.arrival)
 	} else if !store.Findable(reply.Err) {
 		a.giveBack(p, reply)
 	}
@@ -265,7 +269,7 @@ func (a *acquisition) refused(p *part, reply *store.Reply) error {
 
 	watch := wake.Watch{Key: key, Due: reply.Due}
 	if reply.Queued {
-		watch.Owner, watch.Rank = l.ID, reply.Rank
+		watch.Owner, watch.Rank, watch.Arrival = l.ID, reply.Rank, a.arrival
 	} else {
 		watch.Channel, watch.OneWins = a.client.layout.Channel(key, string(a.kind)), a.kind == KindMutex
 	}

@@ -101,7 +101,7 @@ func WithLogger(logger *slog.Logger) Option {
 // WithReplicas makes each grant and renewal wait until n replicas have acknowledged
 // it, and fail if they do not. That is for work which cannot be stopped.
 //
-// By default no call waits for a replica. A new primary grants nothing for 5 seconds,
+// By default a grant waits for no replica. A new primary grants nothing for 5 seconds,
 // and the context of a hold that a failover has lost ends before then.
 // WithReplicas(0) turns that off too, and a failover can then give two holders.
 func WithReplicas(n int) Option {

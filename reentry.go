@@ -66,7 +66,7 @@ func (a *acquisition) reenter() error {
 	c.mu.Lock()
 	for _, p := range entered {
 		p.lease.ask(max(ttl, a.minHold), c.now())
-		op := p.lease.depthOp(max(ttl, a.minHold))
+		op := p.lease.reentryOp(max(ttl, a.minHold))
 		op.Awaited = a.minHold > 0
 		ops = store.Append(ops, op)
 	}

@@ -15,7 +15,7 @@ import (
 var luaFiles embed.FS
 
 // luaOrder lists the files of lua/, each after those that it uses.
-var luaOrder = []string{"primary", "first", "common", "shares", "owner", "queue", "manage", "redisson", "plainkey", "latch", "record", "dispatch"}
+var luaOrder = []string{"primary", "first", "waiter", "second", "common", "shares", "owner", "queue", "manage", "redisson", "plainkey", "latch", "record", "dispatch"}
 
 // script is the one script that runs every verb: the constants that it shares with
 // Go, and then the files of lua/ without their comments and indentation.

@@ -41,8 +41,8 @@ func (h *Hold) Unlock() error {
 		}
 		l, last := parts[0].lease, op.Verb == wire.Release
 		reply := op.Outcome()
-		// An inner release that finds no owner may simply have been overtaken by the last.
-		if reply.Err == nil && reply.Code == wire.Gone && !errors.Is(err, ErrLost) && (last || errors.Is(c.hear(l, 0, &reply), ErrLost)) {
+		l.wroteDepth(&reply)
+		if reply.Err == nil && reply.Code == wire.Gone && !errors.Is(err, ErrLost) && c.vanished(l, last, &reply) {
 			err = l.error(errVanished)
 			c.mu.Lock()
 			h.lost = err
@@ -58,6 +58,17 @@ func (h *Hold) Unlock() error {
 		h.lock.emit(&h.ctx, Event{Type: EventReleased, Duration: c.now().Sub(h.since), Err: err})
 	}
 	return err
+}
+
+// vanished reports whether a release that has found no owner shows that the lock was lost.
+func (c *Client) vanished(l *lease, last bool, reply *store.Reply) bool {
+	if !last { // An inner release may simply have been overtaken by the last.
+		return errors.Is(c.hear(l, 0, reply), ErrLost)
+	}
+	// The work was over before the lease was, however long the release then took.
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.now() < l.promised()
 }
 
 // unlock is Unlock for a hold that must be of this lock, and of this side of it.
@@ -135,7 +146,7 @@ func (p *part) release(now clock.Instant) *store.Op {
 		return nil
 	}
 	l.downgrade(now)
-	return l.depthOp(0)
+	return l.reentryOp(0)
 }
 
 // reportLoss tells the log and the Observers, without waiting for either.

@@ -1,4 +1,4 @@
--- What every other part shares. scripts.go joins the files of this folder into
+-- What the rest of the script shares. scripts.go joins the files of this folder into
 -- one script, and docs/protocol.md describes the keys and the messages. The names
 -- in capitals that no file defines come from Constants in internal/wire, and mode,
 -- closed and report come from primary.lua.
@@ -6,11 +6,8 @@
 -- Redis runs the whole text on every call. Parts that a free lock never needs
 -- are therefore modules: functions that use() runs at most once a call.
 
-local call, format, match = redis.call, string.format, string.match
-
 -- A node that is importing a slot refuses a command with several keys unless it
 -- has them all. The client has seen that the old node has none of them.
-local importing = mode:find('i', 1, true)
 if importing then
   call = function(command, ...)
     if command ~= 'exists' and command ~= 'del' then

@@ -1,6 +1,6 @@
--- Runs what first.lua has left of a batch. Each operation fails alone.
+-- Runs what first.lua and second.lua have left of a batch. Each operation fails alone.
 --
--- KEYS: one hash an operation.
+-- KEYS: one hash an operation. Undeclared ones come at the end of ARGV instead.
 -- ARGV: the mode (see internal/wire/call.go), the sender's clock, the prefix,
 --       "pid host", what primary.lua needs, and the sender's time of day in ms;
 --       then an owner and its terms for each operation.
@@ -12,7 +12,7 @@
 local function parse(text)
   local verb, ms, weight, shape, flags, more = match(text, '^(%a+) (%d+) (%d+) (%S+) (%S+)()')
   local terms = {
-    ms = ms, ttl = tonumber(ms), weight = weight, shape = shape, label = '',
+    ms = ms, ttl = tonumber(ms), weight = weight, shape = shape, claim = weight .. ' ' .. shape, label = '', other = '',
     first = flags:find('1'), queue = flags:find('q'), fenced = flags:find('f'),
     tombstone = flags:find('t'), announce = flags:find('a'), exact = flags:find('e'),
     downgraded = flags:find('d'),
@@ -39,10 +39,6 @@ local function parse(text)
   return terms
 end
 
-local function failure(err)
-  return type(err) == 'table' and err.err or tostring(err)
-end
-
 local parsed = {}
 local function run(i)
   local text = ARGV[HEADER + 2 * i]
@@ -51,14 +47,13 @@ local function run(i)
     t = parse(text)
     parsed[text] = t
   end
-  key, owner = KEYS[i], ARGV[HEADER - 1 + 2 * i]
+  key, owner = keys[keysAt + i], ARGV[HEADER - 1 + 2 * i]
   base = t.base or key
   queueKey, sharesKey = base .. ':queue', base .. ':shares'
-  local ok, reply = pcall(t.run)
-  return ok and reply or failure(reply)
+  return attempt(t.run, key)
 end
 
-for i = 1, #replies do
+for i = 1, count do
   local reply = replies[i] or run(i)
   -- go-redis leaves a demoted server only when it sees this error itself.
   if type(reply) == 'string' and reply:find('READONLY') then
@@ -67,5 +62,5 @@ for i = 1, #replies do
   replies[i] = reply
 end
 
-replies[#replies + 1] = report
+replies[count + 1] = report
 return replies

@@ -159,8 +159,8 @@ local function manage()
     local holders, mode = q.vet()
     local shared = call('exists', sharesKey) == 1
     local reply = { OK, math.floor(now() / 1000), mode or '' }
-    local function add(id, depth, left, arrived)
-      local record = call('get', base .. ':' .. (id:gsub(':write$', ''))) or ''
+    local function add(id, depth, left, arrived, record)
+      record = record or call('get', base .. ':' .. (id:gsub(':write$', ''))) or ''
       for _, value in ipairs({ id, depth, format('%d', left), whole(arrived), record }) do
         reply[#reply + 1] = value
       end
@@ -176,9 +176,14 @@ local function manage()
     end
     local waiters = call('zrange', queueKey, '0', '-1', 'withscores')
     for i = 1, #waiters, 2 do
-      local id = match(waiters[i], '^%S+')
-      if call('exists', base .. ':' .. id) == 1 then
-        add(id, '0', 0, score(waiters[i + 1]) / 1000)
+      local id, claim = match(waiters[i], '^(%S+) (.*)$')
+      local record = call('get', base .. ':' .. id)
+      if not record then
+        local _, process = vouched(base, waiters[i])
+        record = process and 'w 0 0 0 0 ' .. claim .. ' ' .. process .. '\n'
+      end
+      if record then
+        add(id, '0', 0, score(waiters[i + 1]) / 1000, record)
       end
     end
     return #reply > 3 and reply or GONE

@@ -45,10 +45,11 @@ local function announce()
 end
 
 -- take: asks for the lock, or checks in at the queue.
---   Terms    ms, weight, shape, label; first, queue, fenced
---   Keys     the hash, the owner's record, :queue, :shares, :token
+--   Terms    ms, weight, shape, label; first, queue, fenced; other as the arrival
+--            from which a check-in vouches for its client's places
+--   Keys     the hash, the owner's record, :queue, :shares, :token, clients' lines
 --   Replies  OK or {OK, token, 1 if the owner had it already}
---            {BUSY, ms to the next expiry, rank, a mutex's holder}
+--            {BUSY, ms to the next expiry, rank, a mutex's holder, arrival}
 --            GONE if the owner's place has lapsed, or 'SHAPE <shape in use>'
 function verbs.take()
   if t.first and not closed and call('exists', key, queueKey, sharesKey, base .. ':' .. owner) == 0 then
@@ -91,7 +92,7 @@ end
 -- placeholder that nobody can renew keeps its seat for that long.
 --   Terms    ms, weight, shape, label; tombstone, announce
 --   Keys     the hash, the owner's record, :queue, :shares
---   Replies  OK or {OK, listeners}, or GONE if the owner did not hold
+--   Replies  OK or {OK, listeners, a notice for the sender's own waiter}, or GONE if the owner did not hold
 function verbs.release()
   local recorded = retire(owner)
   local seated, nobodyWaits = t.layout.vacate(owner, t)

@@ -1,9 +1,6 @@
 -- Waiting and hand-off. <base>:queue holds the waiters by arrival; a waiter's
--- place lasts as long as its record.
+-- place lasts as long as its record, or as its client vouches for it.
 function queue()
-  -- A waiter learns of any later expiry from its own check-ins.
-  local SOON = 1500
-  local OWNER = '^%x%x%x%x%x%x%x%x%-%x%x%x%x%-%x%x%x%x%-%x%x%x%x%-%x%x%x%x%x%x%x%x%x%x%x%x:%-?%d+[:%a]*$'
   local q = {}
 
   -- Returns nil for a tombstone, and for a missing record with nothing in its stead.
@@ -66,25 +63,13 @@ function queue()
       (sameKind(lock.shape, claim.shape) and lock.used + claim.weight <= tonumber(match(claim.shape, '%d+$'))))
   end
 
-  local function tell(id, message)
+  local function notify(id, notice)
     if id ~= owner then
-      redis.pcall('publish', ARGV[3] .. 'inbox:' .. match(id, '^[^:]+'), id .. ' ' .. message)
+      tell(base, notice)
     end
   end
 
-  -- Names this server, so that a waiter can tell a reservation that a former or a
-  -- new primary has made from one that it may rely on.
-  local signed
-  local function signature()
-    if not signed then
-      local info = not mode:find('n', 1, true) and (report and report[2] or redis.pcall('info', 'replication'))
-      signed = type(info) == 'string' and match(info, 'master_replid:(%x+)') or ''
-    end
-    return signed == '' and '' or ' ' .. signed
-  end
-
-  -- A reservation lapses with the waiter's place. The offer carries the stamp
-  -- of the request that last renewed that place.
+  -- A reservation lapses with the waiter's place.
   local function reserve(id, claim, left)
     local record = q.read(id)
     if record.token == '?' then
@@ -92,7 +77,7 @@ function queue()
       q.write(id, record, left)
     end
     layoutOf(claim).seat(id, claim, format('%d', left))
-    tell(id, 'offer ' .. record.stamp .. ' ' .. record.token .. (record.stamp:find('^0%d') and signature() or ''))
+    notify(id, offer(id, record.stamp, record.token))
   end
 
   -- Drops lapsed holders and heads, and reserves the lock for each head that
@@ -106,17 +91,22 @@ function queue()
       end
       local id, weight, shape = match(head, '^(%S+) (%d+) (%S+)$')
       local claim, left = { weight = weight, shape = shape }, call('pttl', base .. ':' .. id)
-      if left > 0 then
-        if not fits(lock, claim) then
-          if moved and lock.due >= 0 and lock.due < SOON then
-            tell(id, format('look %d 0', lock.due))
+      local resting = left < SOON and vouched(base, head)
+      if resting or left > 0 then
+        local due, room = lock.due, fits(lock, claim)
+        -- Those behind may fit once the head has lapsed.
+        if room or id ~= owner then
+          lock.due = math.min(lock.shape and due or PLACE, resting or left)
+        end
+        if resting or not room then
+          -- A resting head has no record to reserve with, so it must check in first.
+          if room or moved and due >= 0 and due < SOON then
+            notify(id, format('%s look %d 0', id, room and 0 or due))
           end
-          -- Those behind may fit once the head has lapsed.
-          lock.queued, lock.due = true, id ~= owner and math.min(lock.due, left) or lock.due
+          lock.queued = true
           return lock
         end
         reserve(id, claim, left)
-        lock.due = lock.shape and math.min(lock.due, left) or left
         lock.shape, lock.used = shape, lock.used + weight
       end
       call('zrem', queueKey, head)
@@ -137,27 +127,11 @@ function queue()
   end
 
   local function member()
-    return owner .. ' ' .. t.weight .. ' ' .. t.shape
+    return owner .. ' ' .. t.claim
   end
 
   local function waiting()
     return newRecord('w', t.fenced and '?' or '0')
-  end
-
-  local function join(lock)
-    local last = score(call('zrange', queueKey, '-1', '-1', 'withscores')[2] or 0)
-    call('set', base .. ':' .. owner, waiting(), 'px', PLACE)
-    call('zadd', queueKey, format('%d', math.max(last + 1, now())), member())
-    call('pexpire', queueKey, PLACE)
-    local rank = call('zcard', queueKey) - 1
-    -- Dead waiters behind a living head would pile up, so each arrival in a
-    -- long queue looks at two places.
-    for _, other in ipairs(rank >= 32 and call('zrandmember', queueKey, '2') or {}) do
-      if call('exists', base .. ':' .. match(other, '^%S+')) == 0 then
-        call('zrem', queueKey, other)
-      end
-    end
-    return { BUSY, lock.due, rank, lock.holder and lock.holder.id }
   end
 
   -- Starts the real lease. Only a lease shorter than a place may cut the
@@ -183,35 +157,20 @@ function queue()
     return { OK, tonumber(record.token) }
   end
 
-  -- Locks that a check-in of this call has settled. Whatever frees a lock
-  -- settles it again, so only the time to its expiry can be out of date.
-  local settled = {}
-
   local function checkIn()
-    local rank = call('zrank', queueKey, member())
-    if not rank then
-      return claim()
-    end
-    call('pexpire', queueKey, PLACE)
-    if not call('set', base .. ':' .. owner, waiting(), 'px', PLACE, 'xx') then
+    local rank = keepPlace(base, owner, t.claim, waiting(), t.other)
+    if rank == false then
       return GONE
     end
-    if t.shape == MUTEX and (rank == 0 or settled[key]) then
-      local due = timeLeft()
-      if due >= 0 then
-        return { BUSY, due, rank }
-      end
-    end
-    local lock = q.settle()
-    settled[key] = true
-    rank = call('zrank', queueKey, member())
+    local lock = rank and q.settle()
+    rank = rank and call('zrank', queueKey, member())
     if not rank then
       return claim()
     end
     if lock.due == -1 then
       q.vet()
     end
-    return { BUSY, lock.due, rank }
+    return { BUSY, lock.due, rank, '', t.first and score(call('zscore', queueKey, member())) or 0 }
   end
 
   -- The rest of take in owner.lua. A request that finds its own owner is a copy or a
@@ -227,7 +186,11 @@ function queue()
     if not lock.queued and fits(lock, t) then
       return grant()
     end
-    return t.queue and join(lock) or { BUSY, lock.due, 0, lock.holder and lock.holder.id }
+    local rank, arrival = 0, nil
+    if t.queue then
+      rank, arrival = join(base, owner, t.claim, waiting(), now())
+    end
+    return { BUSY, lock.due, rank, lock.holder and lock.holder.id or '', arrival }
   end
 
   function q.leave(seated)

@@ -3,9 +3,11 @@ package contract
 import (
 	"bufio"
 	"context"
+	"encoding"
 	"fmt"
 	"net"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -17,8 +19,8 @@ import (
 	"github.com/leasehold/leasehold"
 )
 
-// The script takes and releases a free mutex in two places: lua/first.lua, for
-// speed, and lua/owner.lua. Each story here is played once through each, and
+// The script has the commonest operations on a mutex in two places: lua/first.lua and
+// lua/second.lua, for speed, and the general path. Each story here is played once through each, and
 // must leave the same keys, values and expiries after every step.
 func TestTheFirstPassLeavesWhatTheGeneralPathDoes(t *testing.T) {
 	t.Parallel()
@@ -44,17 +46,30 @@ func TestTheFirstPassLeavesWhatTheGeneralPathDoes(t *testing.T) {
 		"busy": func(p *play) {
 			l := p.lock(p.c)
 			l.hold(longLease)
-			l.isBusy()
-			p.look("refused")
+			p.shortcut("refusal", l.isBusy)
 		},
 		"a waiter": func(p *play) {
 			l := p.lock(p.c)
 			_, h := l.hold(longLease)
-			waiter := l.queueIn(p.t.Context(), longLease)
-			l.release(h)
-			next := waiter.granted().hold
-			eventually(p.t, "the lease starts", func() bool { return time.Until(next.Until()) > placeLease })
-			p.look("handed off")
+			var waiter *attempt
+			p.shortcut("join", func() { waiter = p.lock(p.c, leasehold.Label("next")).queueIn(p.t.Context(), longLease) })
+			p.shortcut("check-in", func() {
+				record := p.matching((*redis.Client).Keys)
+				before := p.rdb.MGet(p.t.Context(), record...).Val()
+				eventually(p.t, "the waiter checks in", func() bool { return !slices.Equal(before, p.rdb.MGet(p.t.Context(), record...).Val()) })
+			})
+			ctx, cancel := context.WithCancel(p.t.Context())
+			quitter, keys := l.queueIn(ctx, longLease), len(p.storedKeys())
+			p.shortcut("giving up", func() {
+				cancel()
+				quitter.failed(context.Canceled)
+				eventually(p.t, "its record is gone", func() bool { return len(p.storedKeys()) < keys })
+			})
+			p.shortcut("hand-off", func() {
+				l.release(h)
+				next := waiter.granted().hold
+				eventually(p.t, "the lease starts", func() bool { return time.Until(next.Until()) > placeLease })
+			})
 			p.shortcut("release", waiter.release)
 		},
 		"a stale release": func(p *play) {
@@ -140,6 +155,8 @@ func (p *play) look(step string) {
 			value = fmt.Sprint(p.rdb.HGetAll(ctx, key).Val())
 		case "string":
 			value = p.rdb.Get(ctx, key).Val()
+		case "zset":
+			value = fmt.Sprint(p.rdb.ZRange(ctx, key, 0, -1).Val())
 		}
 		if times := recordTimes.FindStringSubmatch(value); times != nil {
 			since, err := strconv.ParseInt(times[1], 10, 64)
@@ -156,7 +173,7 @@ func (p *play) look(step string) {
 	p.states[step] = state
 }
 
-// shortcut runs a step that the first pass is meant to handle. It notes each pair
+// shortcut runs a step that the first or the second pass is meant to handle. It notes each pair
 // of commands that the script ran in a row, which shows the path that it took.
 func (p *play) shortcut(step string, run func()) {
 	conn, err := net.Dial("tcp", p.addrs[0])
@@ -201,7 +218,12 @@ var termsUpToFlags = regexp.MustCompile(`^(take|release) \d+ \d+ \S+ -`)
 func (h *pathHook) alter(cmds ...redis.Cmder) (again bool) {
 	for _, cmd := range cmds {
 		for i, arg := range cmd.Args() {
-			if text, ok := arg.(string); ok && termsUpToFlags.MatchString(text) {
+			text, _ := arg.(string)
+			if hidden, ok := arg.(encoding.BinaryMarshaler); ok { // Terms with a label are hidden from tracing.
+				bytes, _ := hidden.MarshalBinary()
+				text = string(bytes)
+			}
+			if termsUpToFlags.MatchString(text) {
 				again = again || h.repeatTakes && strings.HasPrefix(text, "take")
 				if h.general {
 					cmd.Args()[i] = termsUpToFlags.ReplaceAllString(text, "$0-")

@@ -40,13 +40,16 @@ func (o *Outage) Unwrap() []error { return []error{ErrUnavailable, o.Cause} }
 // lastingSigns mark the refusals that waiting cannot mend, as the supported
 // servers word them.
 var lastingSigns = []string{
-	"NOAUTH", "WRONGPASS", "NOPERM", "ERR AUTH", "invalid password", "DENIED", "DB index",
+	"NOAUTH", "unauthenticated", "WRONGPASS", "NOPERM", "ERR AUTH", "invalid password", "DENIED", "DB index",
 	"ACL failure", "user executing the script", "unknown command", "Error compiling script", "user_script",
 	"undeclared key", "bad lua script", "not supported", "unsupported", "not allowed", "disabled",
 }
 
 // Unavailable returns the Outage that an error of Redis or go-redis stands for.
 func Unavailable(cause error) error {
+	if o, ok := cause.(*Outage); ok { //nolint:errorlint // It has been judged already.
+		return o
+	}
 	text := cause.Error()
 	lasting := slices.ContainsFunc(lastingSigns, func(sign string) bool { return strings.Contains(text, sign) })
 	return &Outage{Cause: cause, Lasting: lasting || errors.Is(cause, redis.ErrClosed)}

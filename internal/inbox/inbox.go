@@ -27,8 +27,9 @@ type Source interface {
 // Config describes an Inbox. Its functions must not block, and are called with
 // no lock held.
 type Config struct {
-	// Sharded subscribes to each channel with SSUBSCRIBE as well.
-	Sharded bool
+	// Kinds says whether a channel is heard with SUBSCRIBE, with SSUBSCRIBE, or with
+	// both. Only the first makes it live.
+	Kinds func(channel string) (plain, sharded bool)
 	// Timeout is how long a ping may go unanswered.
 	Timeout time.Duration
 	// Needed reports whether anyone waits for a message. While nobody does,
@@ -237,13 +238,16 @@ func (c *connection) catchUp(ctx context.Context) error {
 			continue
 		}
 		// The plain one goes last: its confirmation then stands for both.
-		if c.cfg.Sharded {
+		isPlain, isSharded := c.cfg.Kinds(channel)
+		if isSharded {
 			if err := sharded(ctx, channel); err != nil {
 				return err
 			}
 		}
-		if err := plain(ctx, channel); err != nil {
-			return err
+		if isPlain {
+			if err := plain(ctx, channel); err != nil {
+				return err
+			}
 		}
 	}
 	return nil

@@ -1,37 +1,84 @@
 package sender
 
-import "github.com/leasehold/leasehold/internal/wire"
+import (
+	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/wire"
+)
 
 // A backlog is the operations that wait for a batch. What keeps a lock, or frees
 // one, goes ahead of what asks for one, so that overload cannot prolong itself.
 type backlog [3]queue
 
+// The ranks of a backlog.
+const (
+	urgent = iota
+	holding
+	asking
+)
+
 func rank(m *Message) int {
 	switch {
 	case m.Patience > 0:
-		return 0
-	case !m.Flags.Has(wire.First):
-		return 1
+		return urgent
+	case m.Verb.Admits:
+		return asking
 	}
-	return 2
+	return holding
 }
 
-func (b *backlog) len() int { return b[0].len() + b[1].len() + b[2].len() }
+// isNew reports whether an operation is not yet in line for its lock, so that refusing
+// it takes nothing away.
+func isNew(op Op) bool {
+	m := op.Outgoing()
+	return m.Verb.Admits && m.Flags.Has(wire.First)
+}
 
-// push adds operations that are to stay in one batch, as far as their ranks allow.
-func (b *backlog) push(ops []Op) {
+func (b *backlog) len() int { return b[urgent].len() + b[holding].len() + b[asking].len() }
+
+// push adds operations that are to stay in one batch, as far as their ranks allow. If
+// the backlog is full, the new requests among them go to refused.
+func (b *backlog) push(ops []Op, refused *refuser) {
 	var joined [len(b)]bool
+	full := b[asking].len() >= mostAsking
 	for _, op := range ops {
+		if full && isNew(op) {
+			refused.add(op)
+			continue
+		}
 		r := rank(op.Outgoing())
 		b[r].entries = append(b[r].entries, entry{op, joined[r]})
 		joined[r] = true
 	}
 }
 
-// take fills batch up to size, and on to the end of a group.
-func (b *backlog) take(batch []Op, size int) []Op {
+// take returns the next batch, in which requests for locks fill up to mostAsked places.
+// It does not cut a group.
+//
+// While more are waiting than one round of batches can carry, it sheds the new requests whose
+// callers will have given up by soon. They would be granted too late, and Redis would
+// do nothing but grant and undo.
+func (b *backlog) take(batch []Op, mostAsked int, soon clock.Instant, shed *refuser) []Op {
+	room := size(b.len())
 	for i := range b {
-		batch = b[i].take(batch, size)
+		q, shedding := &b[i], false
+		if i == asking {
+			room = min(room, len(batch)+mostAsked)
+		}
+		for ; q.len() > 0; q.head++ {
+			e := q.entries[q.head]
+			if !e.joined {
+				if len(batch) >= room {
+					break
+				}
+				shedding = q.len() > maxInFlight*mostAsked && !e.op.Wanted(soon)
+			}
+			if shedding && isNew(e.op) {
+				shed.add(e.op)
+			} else {
+				batch = append(batch, e.op)
+			}
+		}
+		q.compact()
 	}
 	return batch
 }
@@ -48,10 +95,8 @@ type entry struct {
 
 func (q *queue) len() int { return len(q.entries) - q.head }
 
-func (q *queue) take(batch []Op, size int) []Op {
-	for ; q.len() > 0 && (len(batch) < size || q.entries[q.head].joined); q.head++ {
-		batch = append(batch, q.entries[q.head].op)
-	}
+// compact frees the room of what has been taken.
+func (q *queue) compact() {
 	if q.len() == 0 && cap(q.entries) > 4*maxBatch {
 		*q = queue{}
 	} else if q.head >= q.len() {
@@ -59,5 +104,4 @@ func (q *queue) take(batch []Op, size int) []Op {
 		clear(q.entries[n:])
 		q.entries, q.head = q.entries[:n], 0
 	}
-	return batch
 }

@@ -72,25 +72,33 @@ func (w *worker) prepare(ctx context.Context, ops []Op, now clock.Instant) *batc
 	b.reload = b.scope == sharded && !l.loaded.Load()
 	b.guard, b.acks = l.guard.plan(need, now), l.acks.plan(need, now)
 
-	mode, reporting := b.guard.mode, b.guard.mode|b.guard.report
+	mode := b.guard.mode
 	if s := l.sender; s.cfg.Bare && s.traffic.heavy(now, len(ops)) {
-		mode, reporting = mode|wire.Crowded, reporting|wire.Crowded
+		mode |= wire.Crowded
+	}
+	if b.scope.isNode() {
+		mode |= wire.OnNode
 	}
 	if l.importing {
-		mode, reporting = mode|wire.Importing, reporting|wire.Importing
+		mode |= wire.Importing
 	}
+	reporting := mode | b.guard.report
 	if b.acks.count {
 		b.acks.counted = b.add("wait", 0, 0)
 	}
 	switch {
 	case b.scope == together:
 		b.script(ops, reporting)
-	case b.scope == onNode && len(ops) > 1:
-		// One report serves them all. It has a call of its own, which no slot can make fail.
-		if b.guard.report != 0 {
-			b.script(nil, reporting)
+	case b.scope.isNode() && len(ops) > 1:
+		// One report serves them all. Its call declares no key, so no slot can make it fail.
+		shared := 0
+		if b.scope == acrossSlots {
+			shared = gatherShared(ops)
 		}
-		for one := range slices.Chunk(ops, 1) {
+		if b.guard.report != 0 || shared > 0 {
+			b.script(ops[:shared], reporting|wire.Undeclared)
+		}
+		for one := range slices.Chunk(ops[shared:], 1) {
 			b.script(one, mode|b.guard.unreported)
 		}
 	default:
@@ -107,6 +115,18 @@ func (w *worker) prepare(ctx context.Context, ops []Op, now clock.Instant) *batc
 	return b
 }
 
+// gatherShared moves the operations that may share a call across slots to the front,
+// and counts them. They are those whose keys are all certain to be in one slot.
+func gatherShared(ops []Op) (n int) {
+	for i, op := range ops {
+		if m := op.Outgoing(); !m.alone && !m.OneKey() && m.Base == "" {
+			ops[i], ops[n] = ops[n], op
+			n++
+		}
+	}
+	return n
+}
+
 func (b *batch) add(args ...any) *redis.Cmd {
 	cmd := redis.NewCmd(b.ctx, args...)
 	_ = b.pipe.Process(b.ctx, goredis.Once{Cmd: cmd}) // This only queues it.
@@ -117,14 +137,21 @@ func (b *batch) script(ops []Op, mode wire.Mode) {
 	if b.lane.importing {
 		b.add("asking")
 	}
-	b.calls = append(b.calls, call{b.add(b.encode(ops, mode, b.scope != together)...), ops, mode})
+	b.calls = append(b.calls, call{b.add(b.encode(ops, mode)...), ops, mode})
 }
 
 // exec sends the batch. Afterwards each command carries its own error too.
 func (b *batch) exec() error {
-	// If the handshake is refused, go-redis 9.19 gives that error to no command.
 	cmds, err := b.pipe.Exec(b.ctx)
-	if err != nil && !slices.ContainsFunc(cmds, func(cmd redis.Cmder) bool { return cmd.Err() != nil }) {
+	if err == nil {
+		return nil
+	}
+	// If the handshake is refused, go-redis 9.19 gives that error to no command.
+	ofAll := !slices.ContainsFunc(cmds, func(cmd redis.Cmder) bool { return cmd.Err() != nil })
+	if denial := b.lane.askForDenial(b.ctx, err); denial != nil {
+		ofAll, err = true, denial
+	}
+	if ofAll {
 		for _, cmd := range cmds {
 			cmd.SetErr(err)
 		}
@@ -133,8 +160,8 @@ func (b *batch) exec() error {
 }
 
 // deliver hands each operation its answer.
-func (b *batch) deliver() {
-	l, now := b.lane, b.lane.sender.cfg.Clock.Now()
+func (b *batch) deliver(now clock.Instant) {
+	l := b.lane
 	if b.proof != nil {
 		l.conclude(b.proof, now)
 	}
@@ -190,7 +217,12 @@ func (b *batch) answerEach(c call, values []any, now clock.Instant) {
 		a.Err, a.InDoubt = a.Standing.Err, true
 	}
 	for j, op := range c.ops {
-		a.Value, a.Unacked = values[j], nil
+		if a.Value, a.Unacked = values[j], nil; a.Value == int64(wire.Elsewhere) {
+			// With its key declared, Redis says where it has to go.
+			op.Outgoing().alone = true
+			b.lane.submit(c.ops[j : j+1])
+			continue
+		}
 		if m := op.Outgoing(); m.awaited() || a.NeedsAcks && m.Promises() {
 			a.Unacked = unacked
 		}
@@ -212,7 +244,7 @@ func (b *batch) fail(ops []Op, err error) (moving []Op) {
 		return nil
 	case asked && l.sender.cluster != nil && !l.importing:
 		return ops
-	case b.scope == together && len(ops) > 1 && isRefusal(err):
+	case len(ops) > 1 && isRefusal(err):
 		l.doubt() // A proxy may have begun to shard, and to refuse such calls.
 	}
 	l.suspect()

@@ -35,22 +35,23 @@ func (b *batch) hide(text string) any {
 }
 
 // encode writes one script call as lua/dispatch.lua reads it.
-func (b *batch) encode(ops []Op, mode wire.Mode, apart bool) []any {
+func (b *batch) encode(ops []Op, mode wire.Mode) []any {
 	s := b.lane.sender
 	args := append(make([]any, 0, 4+wire.HeaderSize+3*len(ops)), "evalsha", s.digest)
-	if len(b.calls) == 0 && !b.lane.loaded.Load() || b.scope != onNode && b.reload {
+	if len(b.calls) == 0 && !b.lane.loaded.Load() || b.reload {
 		args[0], args[1] = "eval", b.hide(s.cfg.Script.Source)
 	}
-	// A second key that never exists makes a cluster refuse the call while the slot
-	// migrates, when the lock's keys may be on two nodes.
-	if apart && len(ops) == 1 && !ops[0].Outgoing().OneKey() && !b.lane.importing {
+	undeclared := mode&wire.Undeclared != 0
+	switch {
+	case undeclared:
+		args = append(args, 0)
+	case b.scope != together && len(ops) == 1 && !ops[0].Outgoing().OneKey() && !b.lane.importing:
+		// A second key that never exists makes a cluster refuse the call while the slot
+		// migrates, when the lock's keys may be on two nodes.
 		m := ops[0].Outgoing()
 		args = append(args, 2, b.hide(m.Key), b.hide(cmp.Or(m.Base, m.Key)+":-"))
-	} else {
-		args = append(args, len(ops))
-		for _, op := range ops {
-			args = append(args, b.hide(op.Outgoing().Key))
-		}
+	default:
+		args = b.appendKeys(append(args, len(ops)), ops)
 	}
 	brief := any("")
 	if mode&wire.Guard != 0 {
@@ -60,6 +61,16 @@ func (b *batch) encode(ops []Op, mode wire.Mode, apart bool) []any {
 	for _, op := range ops {
 		m := op.Outgoing()
 		args = append(args, m.ID, b.termsOf(m))
+	}
+	if undeclared {
+		args = b.appendKeys(args, ops)
+	}
+	return args
+}
+
+func (b *batch) appendKeys(args []any, ops []Op) []any {
+	for _, op := range ops {
+		args = append(args, b.hide(op.Outgoing().Key))
 	}
 	return args
 }

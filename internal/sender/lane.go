@@ -15,24 +15,16 @@ import (
 	"github.com/leasehold/leasehold/internal/goredis"
 )
 
-const (
-	// maxInFlight leaves room for overdue renewals in go-redis's pipeline pool of 10.
-	maxInFlight = 8
-	// A batch of this size keeps Redis and the client working side by side.
-	// Batches grow towards maxBatch only behind a backlog.
-	usualBatch = 128
-	maxBatch   = 1024
-)
-
 // A lane batches the operations for one address.
 type lane struct {
 	sender *Sender
 	rdb    redis.UniversalClient
 	client *redis.Client // It is rdb, or what that wraps. It is nil if that cannot be told.
 	// importing is set if each call follows an ASK redirection.
-	importing bool
-	guard     guard
-	acks      acks
+	importing  bool
+	guard      guard
+	acks       acks
+	full, shed refuser
 
 	scope   atomic.Int32
 	proveAt atomic.Int64
@@ -44,9 +36,11 @@ type lane struct {
 
 	mu        sync.Mutex // It guards the rest.
 	backlog   backlog
-	slots     int // How many workers are sending, or about to.
-	ready     int // How many of those are about to take a batch.
-	parked    int // How many are idle, and wait on wake.
+	flow      flow
+	gathering bool // A timer is set to look at the backlog again.
+	slots     int  // How many workers are sending, or about to.
+	ready     int  // How many of those are about to take a batch.
+	parked    int  // How many are idle, and wait on wake.
 	lastStart clock.Instant
 	lastKey   string
 }
@@ -55,7 +49,8 @@ func newLane(s *Sender, rdb redis.UniversalClient, scope scope) *lane {
 	l := &lane{sender: s, rdb: rdb, wake: make(chan struct{}, maxInFlight), closed: make(chan struct{})}
 	l.close = sync.OnceFunc(func() { close(l.closed) })
 	l.client, _ = goredis.As[*redis.Client](rdb)
-	l.guard.lane = l
+	l.guard.lane, l.flow.asking = l, usualBatch
+	l.full, l.shed = refuser{clock: s.cfg.Clock, err: errFull}, refuser{clock: s.cfg.Clock, err: errShed}
 	l.scope.Store(int32(scope))
 	s.cfg.Tracker.Prove(&l.guard.site, scope == onNode)
 	// A WAIT that outlasts go-redis's read timeout would fail the whole pipeline.
@@ -72,11 +67,31 @@ func (l *lane) submit(ops []Op) {
 		patience = max(patience, op.Outgoing().Patience)
 	}
 	l.mu.Lock()
-	l.backlog.push(ops)
-	if l.ready == 0 && (l.slots < maxInFlight || patience > 0 && l.sender.cfg.Clock.Now().Sub(l.lastStart) >= patience) {
+	defer l.mu.Unlock()
+	l.backlog.push(ops, &l.full)
+	if patience == 0 {
+		l.staff()
+	} else if l.ready == 0 && (l.slots < maxInFlight || l.sender.cfg.Clock.Now().Sub(l.lastStart) >= patience) {
 		l.summon()
 	}
-	l.mu.Unlock()
+}
+
+// staff sees to it that the backlog will be sent. l.mu is held.
+func (l *lane) staff() {
+	switch {
+	case l.ready > 0 || l.slots >= maxInFlight || l.backlog.len() == 0:
+	case l.slots < busyInFlight || !l.flow.gathers(l.backlog.len(), l.sender.cfg.Clock.Now()):
+		l.summon()
+	case !l.gathering:
+		// The batches in flight may be stuck.
+		l.gathering = true
+		time.AfterFunc(busyGap, func() {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.gathering = false
+			l.staff()
+		})
+	}
 }
 
 // summon gives a slot to a worker. l.mu is held.
@@ -93,17 +108,17 @@ func (l *lane) summon() {
 
 // next returns the next operations and the time, after idling if there are none. It
 // returns none when the worker is to end.
-func (l *lane) next(ops []Op) ([]Op, clock.Instant) {
+func (l *lane) next(ops []Op) (_ []Op, now clock.Instant) {
 	for {
 		l.mu.Lock()
 		l.ready--
-		size := min(max(usualBatch, l.backlog.len()/maxInFlight), maxBatch)
-		if ops = l.backlog.take(ops, size); len(ops) > 0 {
-			now := l.sender.cfg.Clock.Now()
+		if cfg := &l.sender.cfg; l.backlog.len() > 0 {
+			now = cfg.Clock.Now()
+			ops = l.backlog.take(ops, l.flow.asking, now.Add(cfg.Timeout/2), &l.shed)
+		}
+		if len(ops) > 0 {
 			l.lastStart, l.lastKey = now, ops[0].Outgoing().Key
-			if l.ready == 0 && l.slots < maxInFlight && l.backlog.len() > 0 {
-				l.summon()
-			}
+			l.staff()
 			l.mu.Unlock()
 			return ops, now
 		}
@@ -175,16 +190,16 @@ func (w *worker) work() {
 				l.dropDead() // go-redis's timeout was the shorter. The re-sends follow at once, so this comes first.
 			}
 		}
+		answered := l.sender.cfg.Clock.Now()
 		l.mu.Lock()
-		l.ready++
+		if l.ready++; b != nil {
+			l.flow.learn(len(ops), answered.Sub(now), timer.timeout, answered)
+		}
 		l.mu.Unlock()
 		if b != nil {
-			b.deliver()
+			b.deliver(answered)
 		}
-		if len(ops) > 1 {
-			// The callers just answered are about to submit again: let them.
-			runtime.Gosched()
-		}
+		runtime.Gosched() // The callers just answered are about to submit again.
 	}
 }
 
@@ -207,6 +222,7 @@ func (l *lane) overdue(ops []Op) {
 	l.sender.Go(l.dropDead)
 	l.mu.Lock()
 	l.slots--
+	l.flow.asking = usualBatch
 	l.summon()
 	l.mu.Unlock()
 	l.suspect()

@@ -40,6 +40,8 @@ type Message struct {
 	Patience time.Duration
 	// Awaited has the replicas waited for, briefly, although its verb does not ask for that.
 	Awaited bool
+
+	alone bool // It must have a call of its own.
 }
 
 // An Answer is the outcome of one transmission.

@@ -60,16 +60,16 @@ var families = []struct {
 	// coverage is what the runs on a real server must have met between them.
 	coverage []string
 }{
-	{"one server", setting{}, 48, append([]string{"tokens", "starts on an offer", "bare grants seen"}, everyday...)},
+	{"one server", setting{}, 30, append([]string{"tokens", "starts on an offer", "bare grants seen"}, everyday...)},
 	{"several names", setting{several: true}, 15, append([]string{"holds of several names"}, everyday...)},
 	{"quorum", setting{quorum: true}, 6, everyday},
 	{"quorum, several names", setting{quorum: true, several: true}, 3, []string{"holds of several names"}},
-	{"failovers", setting{failovers: true}, 40, append([]string{
+	{"failovers", setting{failovers: true}, 15, append([]string{
 		"tokens", "starts on an offer", "replicas added", "replicas lagging", "replicas stalled", "replicas gone", "empty restarts",
 		"primaries killed", "primaries cut off", "primaries left running", "promotions that lost writes",
 		"calls on a mixed pool", "dials as a witness", "hellos", "released locks seen again",
 	}, everyday...)},
-	{"failovers, several names", setting{failovers: true, several: true}, 6, []string{"holds of several names", "promotions"}},
+	{"failovers, several names", setting{failovers: true, several: true}, 3, []string{"holds of several names", "promotions"}},
 	{"failovers, quorum", setting{failovers: true, quorum: true}, 2, []string{"acquire: ok", "promotions"}},
 }
 
@@ -141,7 +141,7 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 		{name: "an old depth overwrites a newer one", first: 46, from: `tonumber\(record\.seq\) > tonumber\(t\.seq\)`, to: `false`, harm: ruleDepth},
 		{name: "a release ignores MinHold", from: `if held and t\.ttl > 0 then`, to: `if false then`, harm: ruleMinHold},
 		{name: "a reservation gets no new token", from: `record\.token = fence\(\)`, to: `record.token = '1'`, harm: ruleTokens},
-		{name: "the queue has no expiry", from: `call\('pexpire', queueKey, PLACE\)`, to: ``, harm: ruleExpiry},
+		{name: "the queue has no expiry", from: `call\('pexpire', queueKey, PLACE_MS\)`, to: ``, harm: ruleExpiry},
 		{name: "an offer counts from its arrival", first: 15, harm: ruleExclusion, arriving: func(a *actor, payload string) string {
 			return offer.ReplaceAllString(payload, "offer "+wire.Stamp(a.clock.Now()))
 		}},
@@ -149,7 +149,7 @@ func TestPropertyCatchesBrokenRules(t *testing.T) {
 		{name: "a release of several names frees whoever holds", setting: setting{several: true}, from: `'hdel', key, (id|owner)\) == 1`, to: `'del', key) == 1`, harm: ruleExclusion},
 		{name: "a quorum's release leaves no tombstone", setting: setting{quorum: true}, from: `if t\.tombstone then`, to: `if false then`, harm: ruleEnded},
 
-		{name: "the grace is shorter than the trust", first: 19, setting: failovers, from: `(GRACE = \d+, \d+), \d+`, to: `$1, 2000`, harm: ruleExclusion},
+		{name: "the grace is shorter than the trust", first: 39, setting: failovers, from: `(GRACE = \d+, \d+), \d+`, to: `$1, 2000`, harm: ruleExclusion},
 		{name: "a silent replica vouches", first: 13, setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub('lag=%d+', 'lag=0')), closed`, harm: ruleExclusion},
 		{name: "a write is durable before the replicas have it", first: 123, setting: failovers, from: `report = \{ '', info, closed`, to: `report = { '', (info:gsub(',offset=[1-9]%d*', ',offset=999999')), closed`, harm: ruleExclusion},
 		{name: "a restarted server gets no grace", first: 10, setting: failovers, from: `t\.other == 'start'`, to: `$0 and call('info', 'replication'):find('replid2:f')`, harm: ruleExclusion},

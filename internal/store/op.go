@@ -92,7 +92,7 @@ var ErrSilent error = &fault.Outage{Cause: sender.ErrTimeout}
 // Findable reports whether an attempt that failed with err may have left a place
 // or a grant that the same owner's next request can find and use.
 func Findable(err error) bool {
-	return fault.Passing(err) && !errors.Is(err, sender.ErrUnacked) && !errors.Is(err, primary.ErrGrace)
+	return fault.Passing(err) && !errors.Is(err, sender.ErrUnacked) && !errors.Is(err, sender.ErrOverloaded) && !errors.Is(err, primary.ErrGrace)
 }
 
 // Append adds op to a list. A list of one lives in the Op, so that the commonest

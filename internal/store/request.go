@@ -65,6 +65,9 @@ func (r *request) Done(a *sender.Answer) {
 	if r.Verb == wire.Release && reply.Err == nil {
 		r.released(&reply, &a.Standing)
 	}
+	if reply.Notice != "" {
+		t.server.cfg.Notice(reply.Notice)
+	}
 	if refused := reply.Code == wire.Busy && !reply.Queued || errors.Is(reply.Err, fault.ErrInvalid); !refused {
 		t.effect = max(t.effect, ran)
 	}

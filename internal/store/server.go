@@ -26,6 +26,8 @@ type Config struct {
 	Bare bool
 	// Replaced is called when another server starts to answer.
 	Replaced func()
+	// Notice is given a notice that has come with a reply.
+	Notice func(payload string)
 	// Spent is told of more time that a server has spent in a grace, or with a replica away.
 	Spent func(grace, noReplica time.Duration)
 }

@@ -6,8 +6,8 @@
 package wake
 
 import (
-	"container/list"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -44,10 +44,12 @@ type Hub struct {
 	// has been refused, and its reservation can beat that reply.
 	missed atomic.Uint64
 
-	mu      sync.Mutex      // It guards the rest, and every listener and topic.
+	mu      sync.Mutex      // It guards the rest, and every listener, line and topic.
 	recent  [32]wire.Notice // The latest of those notices, in a ring.
 	owners  map[string]*listener
 	topics  map[string]*topic // They are kept by channel, while someone listens.
+	lines   int               // How many the topics have in all.
+	counter int64             // It orders the waiters that have no place in a queue.
 	inboxes map[home]*post
 	leaving []*inbox.Inbox // They are closed, and their goroutines may not have ended yet.
 	sweeper *time.Timer
@@ -65,12 +67,14 @@ type post struct {
 	*inbox.Inbox
 	key  string
 	used bool // A waiter has listened there since the last sweep.
+	// shards says the same of each lock whose notices are heard within its shard.
+	shards map[string]bool
 }
 
-// A topic is a channel and its listeners, oldest first.
+// A topic is a channel and its listeners.
 type topic struct {
-	channel   string
-	listeners list.List
+	channel string
+	lines   map[string]*line // They are kept by the lock's key.
 	// oneWins is set if only one waiter can profit from a message.
 	oneWins bool
 	inboxes []*inbox.Inbox // There is one for each server.
@@ -81,7 +85,9 @@ type listener struct {
 	bell        clock.Bell
 	owner       string
 	topic       *topic
-	element     *list.Element
+	line        *line
+	arrival     int64
+	place       int // It counts from 1 at the back of the line, and is 0 at the front.
 	lookAt      clock.Instant
 	reservation *wire.Reservation
 }
@@ -119,14 +125,21 @@ func (h *Hub) listen(w *Waiter) (live bool) {
 	if joined {
 		h.join(l, w.watch)
 	}
+	h.balance(l.line)
 	t := l.topic
 	for i, s := range sources {
-		in := h.connect(i, s.rdb, s.node, w.watch.Key)
+		p := h.connect(i, s.rdb, s.node, w.watch.Key)
+		in := p.Inbox
 		if i == len(t.inboxes) {
 			t.inboxes = append(t.inboxes, in)
 		} else if t.inboxes[i] != in && t.channel != h.cfg.Inbox {
 			t.inboxes[i].Leave(t.channel)
 			t.inboxes[i] = in
+		}
+		if s.node && l.owner != "" {
+			// Until this is in place, the script falls back on the inbox itself.
+			p.shards[w.watch.Key] = true
+			in.Listen(wire.ShardInbox(w.watch.Key, h.cfg.Inbox))
 		}
 		live = in.Listen(t.channel) || live
 	}
@@ -154,29 +167,44 @@ func (h *Hub) join(l *listener, watch Watch) {
 	h.part(l)
 	t := h.topics[watch.Channel]
 	if t == nil {
-		t = &topic{channel: watch.Channel, oneWins: watch.OneWins}
+		t = &topic{channel: watch.Channel, oneWins: watch.OneWins, lines: map[string]*line{}}
 		h.topics[watch.Channel] = t
 	}
-	l.topic, l.element, l.owner = t, t.listeners.PushBack(l), watch.Owner
-	if l.owner != "" {
+	if l.topic, l.owner, l.arrival = t, watch.Owner, watch.Arrival; l.owner != "" {
 		h.owners[l.owner] = l
+	} else {
+		h.counter++
+		l.arrival = h.counter
 	}
+	n := t.lines[watch.Key]
+	if n == nil {
+		n = &line{key: watch.Key}
+		t.lines[n.key] = n
+		h.lines++
+	}
+	n.add(l)
 }
+
+func (h *Hub) balance(n *line) { n.balance(frontBudget/h.lines, h.cfg.Clock.Now()) }
 
 func (h *Hub) part(l *listener) {
 	t := l.topic
 	if t == nil {
 		return
 	}
-	first := t.listeners.Front() == l.element
-	t.listeners.Remove(l.element)
+	n := l.line
+	first := n.front[0] == l
+	n.remove(l, h.cfg.Clock.Now())
 	delete(h.owners, l.owner)
 	l.topic = nil
+	if h.balance(n); len(n.front) == 0 {
+		delete(t.lines, n.key)
+		h.lines--
+	} else if first && t.oneWins {
+		n.front[0].tell(0) // The message may have been spent on the one that left.
+	}
 	switch {
-	case t.listeners.Len() > 0:
-		if first && t.oneWins {
-			t.wake(false) // The message may have been spent on the one that left.
-		}
+	case len(t.lines) > 0:
 	case t.channel == h.cfg.Inbox:
 		// The subscription stays. A map never shrinks, so the emptied one goes.
 		delete(h.topics, t.channel)
@@ -189,30 +217,43 @@ func (h *Hub) part(l *listener) {
 	}
 }
 
-func (h *Hub) connect(server int, rdb redis.UniversalClient, node bool, key string) *inbox.Inbox {
+func (h *Hub) connect(server int, rdb redis.UniversalClient, node bool, key string) *post {
 	at := home{server: server}
 	if node {
 		at.node, _ = rdb.(*redis.Client)
 	}
 	p := h.inboxes[at]
 	if p == nil {
-		p = &post{Inbox: inbox.New(rdb, inbox.Config{
-			Sharded: h.cfg.Sharded && node, Timeout: h.cfg.Timeout, Needed: h.needed, Message: h.message, Gap: h.gap,
+		kinds := func(channel string) (plain, sharded bool) {
+			shardInbox := strings.HasSuffix(channel, wire.ShardInbox("", h.cfg.Inbox))
+			return !shardInbox, node && (shardInbox || h.cfg.Sharded)
+		}
+		p = &post{shards: map[string]bool{}, Inbox: inbox.New(rdb, inbox.Config{
+			Kinds: kinds, Timeout: h.cfg.Timeout, Needed: h.needed, Message: h.message, Gap: h.gap,
 		})}
 		h.inboxes[at] = p
 	}
 	if p.key, p.used = key, true; node && h.sweeper == nil {
 		h.sweeper = time.AfterFunc(sweepEvery, h.sweep)
 	}
-	return p.Inbox
+	return p
 }
 
-func (t *topic) wake(all bool) {
-	for element := t.listeners.Front(); element != nil; element = element.Next() {
-		element.Value.(*listener).tell(0)
-		if !all {
-			return
+// announce wakes those who can profit from a message on the topic's channel.
+func (t *topic) announce() {
+	for _, n := range t.lines {
+		if t.oneWins {
+			n.front[0].tell(0)
+		} else {
+			tellAll(n.front)
+			tellAll(n.back)
 		}
+	}
+}
+
+func tellAll(listeners []*listener) {
+	for _, l := range listeners {
+		l.tell(0)
 	}
 }
 
@@ -223,14 +264,21 @@ func (l *listener) tell(at clock.Instant) {
 }
 
 func (h *Hub) message(channel, payload string) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if channel != h.cfg.Inbox {
-		if t := h.topics[channel]; t != nil {
-			t.wake(!t.oneWins)
-		}
+	if strings.HasSuffix(channel, h.cfg.Inbox) {
+		h.Notice(payload)
 		return
 	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if t := h.topics[channel]; t != nil {
+		t.announce()
+	}
+}
+
+// Notice passes the script's notice to the waiter that it is for.
+func (h *Hub) Notice(payload string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	n, ok := wire.ParseNotice(payload)
 	if l := h.owners[n.Owner]; ok && l != nil {
 		h.deliver(l, n)
@@ -248,13 +296,16 @@ func (h *Hub) deliver(l *listener, n wire.Notice) {
 	}
 }
 
-// gap wakes everyone who may have missed a message on the channel.
+// gap wakes those who may have missed a message on the channel. The rest follow
+// as they move up.
 func (h *Hub) gap(channel string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	h.missed.Add(uint64(len(h.recent)) + 1) // That is more than anyone can catch up on.
 	if t := h.topics[channel]; t != nil {
-		t.wake(true)
+		for _, n := range t.lines {
+			tellAll(n.front)
+		}
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/leasehold/leasehold/internal/inbox"
+	"github.com/leasehold/leasehold/internal/wire"
 )
 
 // sweepEvery is several check-ins long, so each waiter uses its inbox between two sweeps.
@@ -12,6 +13,7 @@ const sweepEvery = 5 * time.Second
 
 // sweep frees the unused inboxes of cluster nodes that no longer serve the key which
 // they were last used for. If a waiter comes to such a node again, it gets a new one.
+// It also leaves the sharded channels of locks that nobody has waited for lately.
 func (h *Hub) sweep() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -27,7 +29,15 @@ func (h *Hub) sweep() {
 				h.leaving = append(h.leaving, p.Inbox)
 			}
 		}
-		p.used = false
+		used := map[string]bool{}
+		for key, lately := range p.shards {
+			if lately {
+				used[key] = false
+			} else {
+				p.Leave(wire.ShardInbox(key, h.cfg.Inbox))
+			}
+		}
+		p.used, p.shards = false, used
 	}
 	h.sweeper.Reset(sweepEvery)
 }

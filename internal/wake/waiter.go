@@ -19,9 +19,10 @@ const (
 // A Watch is what a refused attempt found to wait for.
 type Watch struct {
 	Key string
-	// Owner is set for a place in a queue, and Rank is how many are ahead of it.
-	Owner string
-	Rank  int64
+	// Owner is set for a place in a queue. Rank is how many are ahead of it, and
+	// Arrival is its score there.
+	Owner         string
+	Rank, Arrival int64
 	// Channel is otherwise where the lock's release is announced, and OneWins is set
 	// if only one waiter can profit from that.
 	Channel string
@@ -66,6 +67,21 @@ func (w *Waiter) Reservation() *wire.Reservation {
 	return reservation
 }
 
+// Vouches returns what the owner's check-in is to say for the back of its line: the
+// arrival of the line's oldest waiter. It returns 0 if nobody rests there.
+func (w *Waiter) Vouches(owner string) int64 {
+	l := w.listener
+	if l == nil {
+		return 0
+	}
+	w.hub.mu.Lock()
+	defer w.hub.mu.Unlock()
+	if l.owner != owner || l.line == nil || len(l.line.back) == 0 {
+		return 0
+	}
+	return max(l.line.front[0].arrival, 1)
+}
+
 // Watch says what the next Sleep listens for.
 func (w *Waiter) Watch(watch Watch) {
 	if w.watch, w.due = watch, clock.Never; watch.Owner != "" {
@@ -86,9 +102,12 @@ func (w *Waiter) Sleep(ctx context.Context, stop <-chan struct{}, until clock.In
 		w.listener = &listener{bell: clock.NewBell(), lookAt: clock.Never}
 	}
 	h, l := w.hub, w.listener
-	for next := w.subscribe(); ; {
+	for checkIn := w.subscribe(); ; {
 		h.mu.Lock()
-		next = min(next, l.lookAt)
+		next := min(w.retryAt, l.lookAt)
+		if !l.resting() || w.watch.Channel == "" {
+			next = min(next, checkIn)
+		}
 		h.mu.Unlock()
 		now := h.cfg.Clock.Now()
 		if now >= until || now >= next {
@@ -108,7 +127,7 @@ func (w *Waiter) Sleep(ctx context.Context, stop <-chan struct{}, until clock.In
 // subscribe listens for what is watched, and returns when to look even if nothing is heard.
 func (w *Waiter) subscribe() clock.Instant {
 	now := w.hub.cfg.Clock.Now()
-	next := min(now.Add(checkInEvery).Floor(clock.Grid), w.retryAt)
+	next := now.Add(checkInEvery).Floor(clock.Grid)
 	if w.watch.Channel == "" {
 		return next
 	}

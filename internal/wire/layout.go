@@ -53,6 +53,10 @@ func (Native) ReaderCut() time.Duration { return clock.Longest }
 // Inbox returns the channel on which a client's waiters get their notices.
 func Inbox(prefix, client string) string { return prefix + "inbox:" + client }
 
+// ShardInbox returns the sharded channel that stands in for an inbox on a cluster, for
+// the lock at key.
+func ShardInbox(key, inbox string) string { return key + ":" + inbox }
+
 // LatchKey returns the key of the latch that has the name of the lock at key.
 func LatchKey(key string) string { return key + ":latch" }
 

@@ -20,6 +20,8 @@ const (
 	Gone      // There is no such owner, lock or latch.
 	Busy      // Another owner has the lock, or is ahead in its queue.
 	bare      // OK, for a grant whose record is still to be written.
+	// Elsewhere is for an undeclared key that its node cannot serve. The operation has not run.
+	Elsewhere
 )
 
 // A Reply is what the script says of one operation. Fields that its verb does
@@ -36,6 +38,8 @@ type Reply struct {
 	// A refusal gives these.
 	Due  time.Duration // When a lease ends that may free the lock; negative if none does.
 	Rank int64         // How many waiters are ahead.
+	// Arrival is the score of the place that a first request has taken or found.
+	Arrival int64
 
 	// Bare is set if the holder that was granted or inspected has no record yet; see lua/first.lua.
 	Bare bool
@@ -45,6 +49,8 @@ type Reply struct {
 	Found time.Duration
 	// Listeners is how many connections heard a release's announcement.
 	Listeners int64
+	// Notice is for a waiter of the same client, to which a release has handed the lock.
+	Notice string
 
 	Lock  *LockState
 	Latch *LatchState
@@ -130,7 +136,7 @@ func readTake(r Reply, f Fields) Reply {
 	if r.Code == OK {
 		r.Token, r.Repeated = f.Number(1), f.Number(2) == 1
 	} else {
-		r.Due, r.Rank, r.Holder = clock.Millis(f.Number(1)), f.Number(2), f.Text(3)
+		r.Due, r.Rank, r.Holder, r.Arrival = clock.Millis(f.Number(1)), f.Number(2), f.Text(3), f.Number(4)
 	}
 	return r
 }
@@ -146,7 +152,7 @@ func readRenew(r Reply, f Fields) Reply {
 }
 
 func readRelease(r Reply, f Fields) Reply {
-	r.Listeners = f.Number(1)
+	r.Listeners, r.Notice = f.Number(1), f.Text(2)
 	return r
 }
 

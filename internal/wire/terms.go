@@ -31,10 +31,10 @@ const (
 // Constants returns the Lua that defines what both sides must agree on. The
 // script starts with it.
 func Constants() string {
-	return fmt.Sprintf("local OK, GONE, BUSY, BARE = %d, %d, %d, %d ", OK, Gone, Busy, bare) +
+	return fmt.Sprintf("local OK, GONE, BUSY, BARE, ELSEWHERE = %d, %d, %d, %d, %d ", OK, Gone, Busy, bare, Elsewhere) +
 		fmt.Sprintf("local MUTEX, RWMUTEX, PLAIN, WRITER = '%s', '%s', '%s', %d ", Shape{Mutex, 1}, Shape{RWMutex, Writer}, PlainKey, Writer) +
 		fmt.Sprintf("local PLACE, TOMBSTONE, GRACE = %d, %d, %d ", Place.Milliseconds(), Tombstone.Milliseconds(), Grace.Milliseconds()) +
-		fmt.Sprintf("local HEADER = %d\n", HeaderSize)
+		fmt.Sprintf("local HEADER, PLACE_MS = %d, '%d'\n", HeaderSize, Place.Milliseconds()) // Redis is slow to format a number.
 }
 
 // A Shape is a kind and a size.
@@ -71,7 +71,7 @@ const (
 	Fenced                       // Give the owner a token.
 	Bury                         // Leave a tombstone, to refuse a first request that is still on its way.
 	Announce                     // Wake the waiters of a lock that has no queue.
-	NoRecord                     // The owner has no record to delete.
+	NoRecord                     // The owner has no record to delete, or is to get none yet.
 	Exact                        // Set the time left even if that lowers it.
 	Downgraded                   // If the owner is still the writer, first make it a reader.
 )
@@ -89,7 +89,8 @@ type Terms struct {
 	Flags      Flags
 	Seq, Depth int32
 	Label      string
-	// Other is "<owner>=<token>": the owner that a resume replaces.
+	// Other is the verb's own argument. For a resume it is "<owner>=<token>", and for a
+	// check-in the arrival from which it vouches for its client's places.
 	Other string
 	// Base and Channel are set for a lock in Redisson's layout. Base is the stem of
 	// our own keys beside it, and Channel is where its release is announced.
@@ -117,6 +118,8 @@ func (t *Terms) Keys(key, owner string) []string {
 	keys := []string{key, base + ":queue", base + ":shares", base + ":" + owner}
 	if previous, _, resumes := strings.Cut(t.Other, "="); resumes {
 		keys = append(keys, base+":"+previous)
+	} else if client, _, _ := strings.Cut(owner, ":"); t.Verb == Take {
+		keys = append(keys, base+":"+client+":line")
 	}
 	if t.Flags.Has(Fenced) {
 		keys = append(keys, base+":token")
