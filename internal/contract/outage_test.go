@@ -116,3 +116,17 @@ func TestReleasesAndRenewalsGoAheadOfNewRequests(t *testing.T) {
 		require.NoError(t, staying.Err())
 	})
 }
+
+// The work was over in time, so nothing was lost.
+func TestAReleaseThatArrivesAfterTheLeaseIsNoLoss(t *testing.T) {
+	contract(t, allKinds, oneServer, func(t *testing.T, s scene) {
+		c, link := s.linked(withPatience)
+		_, h := s.lock(c).hold(2 * time.Second)
+		link.Silence(faultlink.Requests)
+		unlocked := make(chan error, 1)
+		go func() { unlocked <- h.Unlock() }()
+		s.drains()
+		link.Resume()
+		require.NoError(t, receive(t, unlocked))
+	})
+}
