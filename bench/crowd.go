@@ -50,7 +50,7 @@ func startGoCrowd(t *turn, at target, l load, lib library) (crowd, error) {
 	}
 	switch {
 	case l.hot:
-		l.names = fewNames(1)
+		l.names, l.timed = fewNames(1), true
 	case l.names == nil:
 		l.names = newNames("order:")
 	}
@@ -78,8 +78,10 @@ func (c *goCrowd) loop(id int, lock locker, data redis.UniversalClient) {
 		}
 	}
 	work := func(context.Context) error {
-		if c.hot {
+		if c.timed {
 			waited()
+		}
+		if c.hot {
 			defer c.inside.Add(-1)
 			if c.inside.Add(1) > 1 {
 				return errOverlap
@@ -91,7 +93,7 @@ func (c *goCrowd) loop(id int, lock locker, data redis.UniversalClient) {
 		return nil
 	}
 	for c.stopped.Load() == running && ctx.Err() == nil {
-		if c.hot {
+		if c.timed {
 			asked = time.Since(c.start)
 		}
 		switch err := c.call(ctx, rng, lock, next(), work); {

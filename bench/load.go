@@ -28,6 +28,7 @@ type load struct {
 	terms      terms
 	names      namer   // a new name each time if nil
 	hot        bool    // one name, on which exclusion is checked
+	timed      bool    // waits are timed, as they are for a hot name
 	works      bool    // one round trip of work inside the lock
 	span       float64 // measured time, in plain turns; 1 if zero
 
@@ -69,7 +70,7 @@ type crowd interface {
 	// mark ends the warm-up: waits count from here.
 	mark() error
 	tally() (tally, error)
-	// stop returns the longest wait for a hot name, counting only what lay
+	// stop returns the longest timed wait, counting only what lay
 	// between mark and stop.
 	stop() (time.Duration, error)
 }

@@ -57,7 +57,7 @@ func parseFlags(args []string) (*config, error) {
 	flags.TextVar(&c.entrants, "entrants", all, "run only the entrants that match this `regexp`")
 	flags.IntVar(&c.rounds, "rounds", 5, "turns for each entrant; the median is reported")
 	flags.DurationVar(&c.duration, "duration", 500*time.Millisecond, "measured time of a plain turn; warm-ups and other turns scale with it")
-	flags.IntVar(&c.holds, "holds", 100_000, "size of the holds and list workloads; waiters and scale-* use a tenth")
+	flags.IntVar(&c.holds, "holds", 100_000, "size of the holds, list, waiters and overload workloads; scale-* use a tenth")
 	flags.DurationVar(&c.lease, "lease", 30*time.Second, "lease in the holds workload, which watches for a third of it")
 	flags.StringVar(&c.svg, "svg", "bench.svg", "write the chart to this `file`; empty for none")
 	flags.StringVar(&c.cpuProfile, "cpuprofile", "", "write a CPU profile, tagged by workload and entrant, to this `file`")

@@ -1,11 +1,8 @@
 package main
 
 import (
-	"context"
-	"fmt"
 	"runtime"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -21,10 +18,7 @@ var (
 	moreGoroutines = metric{"goroutines added", neither}
 )
 
-const (
-	waitedNames = 100       // over which the parked waiters are spread
-	longLease   = time.Hour // for holds that must cause no traffic of their own
-)
+const longLease = time.Hour // for holds that must cause no traffic of their own
 
 // bySize returns a row for each size.
 func bySize(unit string, run func(t *turn, n int) (sample, error), sizes ...int) (rows []entrant) {
@@ -131,70 +125,4 @@ func renewed(t *turn, at target, c *leasehold.Client, holds []*leasehold.Hold, t
 		}
 	}
 	return true, nil
-}
-
-// park queues n goroutines behind the held locks orderName(0) to
-// orderName(names-1). Each unlocks as soon as it gets in; drain waits for all.
-func park(t *turn, c *leasehold.Client, n, names int) (drain func() error, err error) {
-	ctx, cancel := context.WithCancelCause(t.ctx)
-	var wg sync.WaitGroup
-	t.atEnd(func() {
-		cancel(nil)
-		wg.Wait()
-	})
-	lock := mutex()(c, leasehold.Forever, leasehold.AutoRenew)
-	for i := range n {
-		wg.Go(func() {
-			if err := lock(ctx, orderName(i%names), noWork); err != nil {
-				cancel(err)
-			}
-		})
-	}
-	drain = func() error {
-		defer time.AfterFunc(stallLimit, func() { cancel(errStalled) }).Stop()
-		wg.Wait()
-		return context.Cause(ctx)
-	}
-	return drain, t.until(fmt.Sprint(n, " waiters to queue"), func() (bool, error) {
-		queued := 0
-		for i := range names {
-			info, err := c.Inspect(ctx, orderName(i))
-			if err != nil {
-				return false, err
-			}
-			queued += len(info.Waiters)
-		}
-		return queued == n, context.Cause(ctx)
-	})
-}
-
-// keepWaiters watches n parked waiters, and then lets them all in.
-func keepWaiters(t *turn, n int) (sample, error) {
-	at, err := t.reach(single)
-	if err != nil {
-		return nil, err
-	}
-	c, err := t.client(at)
-	if err != nil {
-		return nil, err
-	}
-	holds, err := holdMany(t, c, waitedNames, longLease)
-	if err != nil {
-		return nil, err
-	}
-	heap, goroutines := liveHeap(), runtime.NumGoroutine()
-	drain, err := park(t, c, n, waitedNames)
-	if err != nil {
-		return nil, err
-	}
-	heap, goroutines = liveHeap()-heap, runtime.NumGoroutine()-goroutines-n
-	s, err := rest(t, at, 4*t.duration)
-	if err != nil {
-		return nil, err
-	}
-	s[heapEach], s[moreGoroutines] = heap/float64(n), float64(goroutines)
-	if err := each(len(holds), func(i int) error { return c.Mutex(orderName(i)).Unlock(holds[i]) }); err != nil {
-		return nil, err
-	}
-	return s, drain()
 }

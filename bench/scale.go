@@ -23,7 +23,7 @@ const hushLimit = 500 * time.Millisecond
 // beside returns the script time of a cycle of probe on a lock that fill has
 // crowded. The crowd's link is silent meanwhile, so that its renewals and
 // check-ins are not billed to the probe.
-func beside(t *turn, fill func(*leasehold.Client) error, probe func(*leasehold.Client) error) (sample, error) {
+func beside(t *turn, fill func(target, *leasehold.Client) error, probe func(*leasehold.Client) error) (sample, error) {
 	at, err := t.reachByLink(0)
 	if err != nil {
 		return nil, err
@@ -36,7 +36,7 @@ func beside(t *turn, fill func(*leasehold.Client) error, probe func(*leasehold.C
 	if err != nil {
 		return nil, err
 	}
-	if err := fill(crowd); err != nil {
+	if err := fill(at, crowd); err != nil {
 		return nil, err
 	}
 	at.link.Silence(faultlink.Requests)
@@ -63,7 +63,7 @@ func cycleOf(t *turn, u use) func(*leasehold.Client) error {
 }
 
 func besideReaders(t *turn, n int) (sample, error) {
-	return beside(t, func(c *leasehold.Client) error {
+	return beside(t, func(_ target, c *leasehold.Client) error {
 		return each(n, func(int) error {
 			_, _, err := c.RWMutex(orderName(0)).TryRLock(t.ctx, 0, longLease)
 			return err
@@ -72,7 +72,7 @@ func besideReaders(t *turn, n int) (sample, error) {
 }
 
 func besidePermits(t *turn, n int) (sample, error) {
-	return beside(t, func(c *leasehold.Client) error {
+	return beside(t, func(_ target, c *leasehold.Client) error {
 		return each(n, func(int) error {
 			_, _, err := c.Semaphore(orderName(0), n+1).TryAcquire(t.ctx, 1, 0, longLease)
 			return err
@@ -81,11 +81,11 @@ func besidePermits(t *turn, n int) (sample, error) {
 }
 
 func besideWaiters(t *turn, n int) (sample, error) {
-	return beside(t, func(c *leasehold.Client) error {
+	return beside(t, func(at target, c *leasehold.Client) error {
 		if _, err := holdMany(t, c, 1, longLease); err != nil {
 			return err
 		}
-		_, err := park(t, c, n, 1)
+		_, err := park(t, at, []*leasehold.Client{c}, n, 1)
 		return err
 	}, func(c *leasehold.Client) error {
 		err := mutex()(c, 2*time.Millisecond, leasehold.AutoRenew)(t.ctx, orderName(0), func(context.Context) error { return errOverlap })
@@ -94,44 +94,6 @@ func besideWaiters(t *turn, n int) (sample, error) {
 		}
 		return err
 	})
-}
-
-// drainQueue returns the script time of a hand-off while a queue of n empties.
-// Short queues are filled and emptied many times over.
-func drainQueue(t *turn, n int) (sample, error) {
-	at, err := t.reach(single)
-	if err != nil {
-		return nil, err
-	}
-	c, err := t.client(at)
-	if err != nil {
-		return nil, err
-	}
-	var total time.Duration
-	handOffs := 0
-	for ; handOffs < 100; handOffs += n {
-		holds, err := holdMany(t, c, 1, longLease)
-		if err != nil {
-			return nil, err
-		}
-		drain, err := park(t, c, n, 1)
-		if err != nil {
-			return nil, err
-		}
-		from, err := at.spent(t.ctx)
-		if err != nil {
-			return nil, err
-		}
-		if err := errors.Join(c.Mutex(orderName(0)).Unlock(holds[0]), drain()); err != nil {
-			return nil, err
-		}
-		to, err := at.spent(t.ctx)
-		if err != nil {
-			return nil, err
-		}
-		total += to.scripts - from.scripts
-	}
-	return sample{scriptPerCall: float64(total.Microseconds()) / float64(handOffs)}, nil
 }
 
 // listLocks lists n locks twice: for the time, then for what the iterator keeps.

@@ -13,7 +13,7 @@ import (
 
 // workloads is everything that the command measures, in the order that it runs.
 func workloads(c *config) []workload {
-	return slices.Concat(roundTrips(), manyNames(), hotName(), features(), lifecycle(), topologies(), farReplicas(), atScale(c), mixes())
+	return slices.Concat(roundTrips(), manyNames(), hotName(), features(), lifecycle(), topologies(), farReplicas(), atScale(c), cliffs(c), mixes())
 }
 
 var (
@@ -106,11 +106,11 @@ func features() []workload {
 func topologies() []workload {
 	on := func(kind topology) load { return load{goroutines: 512, topology: kind} }
 	return []workload{{
-		name: "replica", about: "Acknowledgement by a replica, 512 goroutines, a new name each time.",
+		name: "replica", about: "With and without a replica on loopback, 512 goroutines, a new name each time.",
 		metrics: []metric{cycleRate},
 		entrants: slices.Concat(
 			on(single).entrants(ours.called("no replica")),
-			on(replicated).entrants(usage("a replica, WithReplicas(0)", mutex(), leasehold.WithReplicas(0)), ours.called("a replica, acknowledging"))),
+			on(replicated).entrants(usage("a replica, WithReplicas(0)", mutex(), leasehold.WithReplicas(0)), ours.called("a replica"))),
 	}, {
 		name: "cluster", about: "A cluster of three primaries, 512 goroutines, a new name each time.",
 		metrics:  rateAndCPU,
@@ -124,13 +124,10 @@ func topologies() []workload {
 
 func atScale(c *config) []workload {
 	many, crowd := c.holds, c.holds/10
-	resting, scripts := []metric{clientCPU, redisCPU, heapEach, moreGoroutines}, []metric{scriptPerCall}
+	scripts := []metric{scriptPerCall}
 	return []workload{{
 		name: "holds", about: fmt.Sprintf("Renewed holds on one client, watched for a third of a lease of %v. One lost or not renewed fails the turn.", c.lease),
-		metrics: resting, entrants: bySize("holds", keepHolds, many/10, many),
-	}, {
-		name: "waiters", about: "Waiters parked on 100 names. Their own goroutines are not counted. One that never gets in fails the turn.",
-		metrics: resting, entrants: bySize("waiters", keepWaiters, crowd/10, crowd),
+		metrics: []metric{clientCPU, redisCPU, heapEach, moreGoroutines}, entrants: bySize("holds", keepHolds, many/10, many),
 	}, {
 		name: "scale-readers", about: "A read lock and unlock, beside other readers.",
 		metrics: scripts, entrants: bySize("readers", besideReaders, 10, crowd),
@@ -141,9 +138,6 @@ func atScale(c *config) []workload {
 		name: "scale-waiters", about: "Joining a queue and giving up, beside other waiters.",
 		metrics: scripts, entrants: bySize("waiters", besideWaiters, 10, crowd),
 	}, {
-		name: "scale-hand-offs", about: "A hand-off while a queue empties, with the check-ins of those still in it.",
-		metrics: scripts, entrants: bySize("waiters", drainQueue, 10, crowd),
-	}, {
 		name: "list", about: "Listing every lock.",
 		metrics: []metric{listTime, listTimeEach, listHeap}, entrants: bySize("locks", listLocks, many/10, many),
 	}}
@@ -153,6 +147,9 @@ func mixes() []workload {
 	mix := func(name, about string, l load, libraries ...library) workload {
 		l.span = 0.5
 		w := workload{name: "mix-" + name, about: about, metrics: rateAndCPU, entrants: l.entrants(libraries...)}
+		if l.timed {
+			w.metrics = []metric{cycleRate, cpuPerCycle, worstWait}
+		}
 		if l.refusal != nil {
 			w.metrics = []metric{cycleRate, callRate, refusedShare}
 		}
@@ -169,7 +166,11 @@ func mixes() []workload {
 	}
 	return []workload{
 		mix("uneven", "64 goroutines on 10,000 names of Zipf-distributed popularity.",
-			load{goroutines: 64, names: unevenNames}, atTheirBest...),
+			load{goroutines: 64, names: unevenNames, timed: true}, atTheirBest...),
+		mix("uneven-clients", "4 clients of 16 goroutines on 10,000 names of Zipf-distributed popularity.",
+			load{clients: 4, goroutines: 16, names: unevenNames, timed: true}, atTheirBest...),
+		mix("matched", "4 clients of 16 goroutines on 64 names, with one round trip of work.",
+			load{clients: 4, goroutines: 16, names: fewNames(64), works: true, timed: true}, atTheirBest...),
 		mix("long-names", "512 goroutines, a new name of 1 KiB each time.",
 			load{goroutines: 512, names: newNames(strings.Repeat("x", 1024))}, atTheirBest...),
 		mix("short-leases", "64 goroutines, a new name each time, leases of 50 ms. A cycle that fails counts as refused.",
