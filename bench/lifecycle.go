@@ -16,7 +16,7 @@ func lifecycle() []workload {
 			usage("Mutex, UntilUnlock", mutex(leasehold.UntilUnlock())),
 			usage("Mutex, Wanted", wanted),
 			usage("Semaphore.Do, 1 of 8", semaphoreDo),
-			usage("Wrap, Limit of 8", limited),
+			usage("Wrap, Limit of 8", wrap(permits)),
 			usage("RWMutex, downgrade", downgrade)),
 	}}
 }
@@ -36,15 +36,6 @@ func wanted(c *leasehold.Client, wait, lease time.Duration) locker {
 func semaphoreDo(c *leasehold.Client, wait, lease time.Duration) locker {
 	return func(ctx context.Context, name string, work func(context.Context) error) error {
 		return refusal(c.Semaphore(name, permits).Do(ctx, 1, wait, lease, work))
-	}
-}
-
-func limited(c *leasehold.Client, wait, lease time.Duration) locker {
-	rule := leasehold.Rule[job]{Name: "job", Key: func(j job) (string, error) { return j.name, nil }, Wait: wait, Lease: lease, Limit: permits}
-	wrapped := leasehold.Wrap(c, rule, func(ctx context.Context, j job) (struct{}, error) { return struct{}{}, j.work(ctx) })
-	return func(ctx context.Context, name string, work func(context.Context) error) error {
-		_, err := wrapped(ctx, job{name, work})
-		return refusal(err)
 	}
 }
 

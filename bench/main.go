@@ -1,7 +1,7 @@
 // Command bench measures leasehold beside its peers, on Redis servers that it
 // starts on loopback. It prints Markdown tables and writes an SVG chart.
 //
-//	go run .                                  # everything, in about ten minutes
+//	go run .                                  # everything, in about twenty minutes
 //	go run . -list
 //	go run . -workloads '^hot' -entrants 'leasehold|redsync'
 //	go run . -workloads '^many' -entrants '^leasehold$' -beside 56f5ae3

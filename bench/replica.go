@@ -14,10 +14,10 @@ func farReplicas() []workload {
 	hot := load{clients: 16, goroutines: 1, span: 2, hot: true, works: true, far: true}
 	return []workload{{
 		name: "replica-1-far", about: "One goroutine, a new name each time. " + where,
-		metrics: rateAndCPU, entrants: withReplica(farLatency, one.entrants(uncontended...)),
+		metrics: rateAndCPU, entrants: withReplica(farLatency, one.entrants(uncontended...)), headline: true,
 	}, {
 		name: "replica-512-far", about: "512 goroutines, a new name each time. " + where,
-		metrics: rateAndCPU, entrants: withReplica(farLatency, many.entrants(uncontended...)),
+		metrics: rateAndCPU, entrants: withReplica(farLatency, many.entrants(uncontended...)), headline: true,
 	}, {
 		name: "replica-hand-off", about: "The time from one client's unlock until another, already waiting, is in. " + where,
 		metrics:  []metric{tripsApart},
@@ -26,6 +26,7 @@ func farReplicas() []workload {
 		name: "replica-hot", about: "One name, 16 clients of 1, one round trip of work. " + where,
 		metrics:  []metric{cycleRate, limitShare, worstWait},
 		entrants: slices.Concat(withReplica(farLatency, hot.entrants(ours, redsyncFast, redislockFast, rueidisLock)), hot.entrants(alone)),
+		headline: true,
 	}}
 }
 

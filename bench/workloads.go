@@ -51,7 +51,7 @@ func manyNames() (all []workload) {
 			}
 			w := workload{
 				name: name, about: who + ", a new name each time, " + where + ".",
-				metrics: rateAndCPU, entrants: l.entrants(uncontended...), headline: n != 64,
+				metrics: rateAndCPU, entrants: l.entrants(uncontended...), headline: n == 512 && !far,
 			}
 			if n > 1 {
 				w.entrants = append(w.entrants, l.redisson(false))
@@ -75,7 +75,6 @@ func hotName() (all []workload) {
 				l.clients, l.goroutines, l.span),
 			metrics:  []metric{cycleRate, limitShare, worstWait},
 			entrants: append(l.entrants(contended...), l.redisson(false), l.redisson(true)),
-			headline: true,
 		})
 	}
 	return all

@@ -13,7 +13,7 @@ import (
 
 var (
 	viaDo         = usage("Do", do)
-	viaWrap       = usage("Wrap", wrap)
+	viaWrap       = usage("Wrap", wrap(0))
 	viaHandler    = usage("Mutex in a handler", serve(lockByHand))
 	viaMiddleware = usage("httplock.Middleware", serve(middleware))
 )
@@ -30,12 +30,15 @@ func do(c *leasehold.Client, wait, lease time.Duration) locker {
 	}
 }
 
-func wrap(c *leasehold.Client, wait, lease time.Duration) locker {
-	rule := leasehold.Rule[job]{Name: "job", Key: func(j job) (string, error) { return j.name, nil }, Wait: wait, Lease: lease}
-	wrapped := leasehold.Wrap(c, rule, func(ctx context.Context, j job) (struct{}, error) { return struct{}{}, j.work(ctx) })
-	return func(ctx context.Context, name string, work func(context.Context) error) error {
-		_, err := wrapped(ctx, job{name, work})
-		return refusal(err)
+// wrap lets limit calls in at once, or with 0 takes a mutex.
+func wrap(limit int) use {
+	return func(c *leasehold.Client, wait, lease time.Duration) locker {
+		rule := leasehold.Rule[job]{Name: "job", Key: func(j job) (string, error) { return j.name, nil }, Wait: wait, Lease: lease, Limit: limit}
+		wrapped := leasehold.Wrap(c, rule, func(ctx context.Context, j job) (struct{}, error) { return struct{}{}, j.work(ctx) })
+		return func(ctx context.Context, name string, work func(context.Context) error) error {
+			_, err := wrapped(ctx, job{name, work})
+			return refusal(err)
+		}
 	}
 }
 
