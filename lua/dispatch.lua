@@ -8,7 +8,7 @@
 -- one, or an error's text. The report of primary.lua, if any, comes last.
 
 -- "verb ms weight shape flags", then for the terms that need them
--- " seq depth other #base #channel " and the base, the channel and the label.
+-- " seq depth other base channel label". A star in the base or the channel stands for the key.
 local function parse(text)
   local verb, ms, weight, shape, flags, more = match(text, '^(%a+) (%d+) (%d+) (%S+) (%S+)()')
   local terms = {
@@ -18,14 +18,10 @@ local function parse(text)
     downgraded = flags:find('d'),
   }
   if more <= #text then
-    local baseSize, channelSize, at
-    terms.seq, terms.depth, terms.other, baseSize, channelSize, at = match(text, '^ (%d+) (%d+) (%S*) (%d+) (%d+) ()', more)
-    local channelAt = at + baseSize
-    local labelAt = channelAt + channelSize
-    terms.label = text:sub(labelAt)
-    if channelAt > at then
-      terms.redisson, terms.base, terms.channel = true, text:sub(at, channelAt - 1), text:sub(channelAt, labelAt - 1)
-    end
+    local pattern
+    terms.seq, terms.depth, terms.other, pattern, terms.channel, terms.label = match(text, '^ (%d+) (%d+) (%S*) (%S*) (%S*) (.*)$', more)
+    terms.redisson = pattern ~= ''
+    terms.before, terms.after = match(pattern, '^(.*)%*(.*)$')
   end
   if shape == PLAIN then
     terms.run = use(plainKey)[verb]
@@ -48,7 +44,7 @@ local function run(i)
     parsed[text] = t
   end
   key, owner = keys[keysAt + i], ARGV[HEADER - 1 + 2 * i]
-  base = t.base or key
+  base = t.redisson and t.before .. key .. t.after or key
   queueKey, sharesKey = base .. ':queue', base .. ':shares'
   return attempt(t.run, key)
 end

@@ -46,7 +46,7 @@ do
         local ms, first, queues, more = string.match(these, '^take (%d+) 1 mutex:1 %-(1?)(q?)(.*)$')
         local oldest, label = more, more
         if more ~= '' then
-          oldest, label = string.match(more or '', '^ 0 0 (%d*) 0 0 (.*)$')
+          oldest, label = string.match(more or '', '^ 0 0 (%d*)   (.*)$')
         end
         terms = label and { ms = ms, first = first ~= '', queues = queues ~= '', oldest = oldest, label = label } or false
         takes[these] = terms

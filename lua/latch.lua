@@ -61,7 +61,7 @@ local function latch()
       if call('pttl', key) < LINGER then
         call('pexpire', key, LINGER)
       end
-      announce()
+      announce(t)
     end
     return OK
   end

@@ -52,7 +52,7 @@ local function manage()
         call('hset', key, fieldOf(t), depth)
         q.settle(true)
         if t.announce then
-          announce()
+          announce(t)
         end
       end
       return verb()
@@ -69,7 +69,7 @@ local function manage()
       return call('exists', queueKey) == 1 and q.settle().queued and OK or GONE
     end
     for _, count in ipairs(t.redisson and { 'numsub', 'shardnumsub' } or { 'numsub' }) do
-      if (redis.pcall('pubsub', count, t.channel or key)[2] or 0) > 0 then
+      if (redis.pcall('pubsub', count, channelOf(t))[2] or 0) > 0 then
         return OK
       end
     end
@@ -142,10 +142,8 @@ local function manage()
     end
     q.settle(true)
     if t.announce then
-      if mode then
-        t.shape, t.channel = '', (t.channel:gsub('^redisson_lock__channel', 'redisson_rwlock'))
-      end
-      announce()
+      -- The caller may not know that it is a read-write lock of Redisson's.
+      announce(mode and { redisson = true, channel = (t.channel:gsub('^redisson_lock__channel', 'redisson_rwlock')) } or t)
     end
     return OK
   end

@@ -29,15 +29,24 @@ local function grant(fresh)
   return OK
 end
 
+-- Where the waiters of a lock that has no queue listen.
+local function channelOf(terms)
+  if not terms.redisson then
+    return key
+  end
+  local before, after = match(terms.channel, '^(.*)%*(.*)$')
+  return before .. key .. after
+end
+
 -- Wakes the waiters of a lock that has no queue, and counts their connections.
 -- Messages are hints, so a user without channel rights loses only speed.
-local function announce()
-  local channel, listeners = t.channel or key, 0
+local function announce(terms)
+  local channel, listeners = channelOf(terms), 0
   -- On 1 Redisson wakes all the threads that are parked. On 0 it wakes one, even
   -- one that is about to park.
-  for _, message in ipairs(t.redisson and t.shape ~= MUTEX and { '1', '0' } or { '0' }) do
+  for _, message in ipairs(terms.redisson and terms.shape ~= MUTEX and { '1', '0' } or { '0' }) do
     listeners = tonumber(redis.pcall('publish', channel, message)) or 0
-    if t.redisson then
+    if terms.redisson then
       listeners = math.max(listeners, tonumber(redis.pcall('spublish', channel, message)) or 0)
     end
   end
@@ -107,5 +116,5 @@ function verbs.release()
   if not held then
     return GONE
   end
-  return t.announce and { OK, announce() } or OK
+  return t.announce and { OK, announce(t) } or OK
 end

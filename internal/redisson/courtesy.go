@@ -52,8 +52,8 @@ func (y *courtesy) releasing(key string) {
 }
 
 // released takes in how many connections were waiting for the lock.
-func (y *courtesy) released(key, channel string, listeners int64) {
-	if listeners > 0 && y.listens(channel) {
+func (y *courtesy) released(key, kind string, listeners int64) {
+	if listeners > 0 && y.listens(channel(key, kind)) {
 		listeners--
 	}
 	t, until := y.turn(key), clock.Instant(0)

@@ -33,31 +33,33 @@ func (Layout) Channel(key, kind string) string { return channel(key, kind) }
 // expiry to its own lease.
 func (l Layout) ReaderCut() time.Duration { return l.Lease }
 
-func channel(key, kind string) string {
-	stem := "redisson_lock__channel:"
+func channel(key, kind string) string { return channelPattern(key, kind).Of(key) }
+
+func channelPattern(key, kind string) wire.Pattern {
+	braced, bare := wire.Pattern("redisson_lock__channel:{*}"), wire.Pattern("redisson_lock__channel:*")
 	if kind == wire.RWMutex {
-		stem = "redisson_rwlock:"
+		braced, bare = "redisson_rwlock:{*}", "redisson_rwlock:*"
 	}
 	if strings.Contains(key, "{") {
-		return stem + key
+		return bare
 	}
-	return stem + "{" + key + "}"
+	return braced
 }
 
-// base is the stem of our own keys beside a lock of Redisson's, in the lock's cluster slot.
-func base(key string) string {
+// base gives the stem of our own keys beside a lock of Redisson's, in the lock's cluster slot.
+func base(key string) wire.Pattern {
 	_, rest, _ := strings.Cut(key, "{")
 	switch {
 	case strings.Index(rest, "}") > 0: // The key has a hash tag.
-		return key + ":leasehold"
+		return "*:leasehold"
 	case !strings.Contains(key, "}"):
-		return "{" + key + "}:leasehold"
+		return "{*}:leasehold"
 	}
 	// No tag can spell this key, so find one that hashes alike.
 	want := slot(key)
 	for n := 0; ; n++ {
 		if tag := strconv.Itoa(n); slot(tag) == want {
-			return "{" + tag + "}" + key + ":leasehold"
+			return wire.Pattern("{" + tag + "}*:leasehold")
 		}
 	}
 }

@@ -25,7 +25,7 @@ func NewStore(inner store.Store, c clock.Clock, listens func(channel string) boo
 // by an announcement, and race. It knows no grace either, so the replicas are waited for.
 func translate(ops []*store.Op) {
 	for _, op := range ops {
-		op.Base, op.Channel, op.Awaited = base(op.Key), channel(op.Key, op.Kind), true
+		op.Base, op.Channel, op.Awaited = base(op.Key), channelPattern(op.Key, op.Kind), true
 		op.Flags = op.Flags&^wire.Queue | wire.Announce
 	}
 }
@@ -50,7 +50,7 @@ func (s *Store) Do(ctx context.Context, stop <-chan struct{}, deadline clock.Ins
 	s.Store.Do(ctx, stop, deadline, ops)
 	for _, op := range ops {
 		if op.Verb == wire.Release {
-			s.courtesy.released(op.Key, op.Channel, op.Reply().Listeners)
+			s.courtesy.released(op.Key, op.Kind, op.Reply().Listeners)
 		}
 	}
 }

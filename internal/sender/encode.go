@@ -1,7 +1,6 @@
 package sender
 
 import (
-	"cmp"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -49,7 +48,7 @@ func (b *batch) encode(ops []Op, mode wire.Mode) []any {
 		// A second key that never exists makes a cluster refuse the call while the slot
 		// migrates, when the lock's keys may be on two nodes.
 		m := ops[0].Outgoing()
-		args = append(args, 2, b.hide(m.Key), b.hide(cmp.Or(m.Base, m.Key)+":-"))
+		args = append(args, 2, b.hide(m.Key), b.hide(m.Base.Of(m.Key)+":-"))
 	default:
 		args = b.appendKeys(append(args, len(ops)), ops)
 	}
@@ -82,7 +81,7 @@ func (b *batch) termsOf(m *Message) any {
 		return w.terms[i].text
 	}
 	text := any(m.Text())
-	if (m.Label != "" || m.Base != "") && b.lane.client != nil {
+	if m.Label != "" && b.lane.client != nil {
 		hidden := private(m.Text())
 		text = &hidden
 	}

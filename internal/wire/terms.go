@@ -1,7 +1,6 @@
 package wire
 
 import (
-	"cmp"
 	"fmt"
 	"strconv"
 	"strings"
@@ -94,7 +93,17 @@ type Terms struct {
 	Other string
 	// Base and Channel are set for a lock in Redisson's layout. Base is the stem of
 	// our own keys beside it, and Channel is where its release is announced.
-	Base, Channel string
+	Base, Channel Pattern
+}
+
+// A Pattern is a name with a star in place of a lock's key, so that the terms of
+// different locks can be the same. The empty Pattern gives the key itself.
+type Pattern string
+
+// Of returns the name for that key.
+func (p Pattern) Of(key string) string {
+	before, after, _ := strings.Cut(string(p), "*")
+	return before + key + after
 }
 
 // Promises reports whether the caller will rely on the operation's success.
@@ -108,7 +117,7 @@ func (t *Terms) OneKey() bool { return t.Verb.OneKey || t.Shape == PlainKey }
 // Keys returns the keys that an operation depends on, which must all be on one node
 // for it to run. It returns none if they cannot be listed.
 func (t *Terms) Keys(key, owner string) []string {
-	base := cmp.Or(t.Base, key)
+	base := t.Base.Of(key)
 	switch {
 	case t.OneKey():
 		return []string{key}
@@ -147,7 +156,5 @@ func (t *Terms) Text() string {
 	number(' ', int64(t.Seq))
 	number(' ', int64(t.Depth))
 	b = append(append(b, ' '), t.Other...)
-	number(' ', int64(len(t.Base)))
-	number(' ', int64(len(t.Channel)))
-	return string(b) + " " + t.Base + t.Channel + t.Label
+	return string(b) + " " + string(t.Base) + " " + string(t.Channel) + " " + t.Label
 }
