@@ -6,12 +6,12 @@ import (
 	"context"
 	"errors"
 	"net"
-	"slices"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/leasehold/leasehold/internal/clock"
+	"github.com/leasehold/leasehold/internal/fault"
 	"github.com/leasehold/leasehold/internal/goredis"
 	"github.com/leasehold/leasehold/internal/primary"
 )
@@ -82,10 +82,6 @@ func Hellos(ctx context.Context, rdb redis.UniversalClient, c clock.Clock, hear 
 	}
 }
 
-// ailments start the errors of a server that is unwell for a while. That is when
-// sentinels replace it, so these are no reason to stop relying on them.
-var ailments = []string{"BUSY", "LOADING", "MASTERDOWN", "max number of clients"}
-
 // failure returns nil for a read that merely found nothing yet.
 func failure(err error, overdue bool) error {
 	var (
@@ -93,8 +89,8 @@ func failure(err error, overdue bool) error {
 		network net.Error
 	)
 	switch {
-	case slices.ContainsFunc(ailments, func(prefix string) bool { return redis.HasErrorPrefix(err, prefix) }):
-	case errors.As(err, &refusal):
+	// A server that is only unwell is about to be replaced, and its sentinels matter most then.
+	case errors.As(err, &refusal) && !fault.Passing(fault.Unavailable(err)):
 		return errors.Join(ErrDenied, err)
 	case errors.As(err, &network) && network.Timeout() && !overdue:
 		return nil
