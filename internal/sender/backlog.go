@@ -52,11 +52,8 @@ func (b *backlog) push(ops []Op, refused *refuser) {
 }
 
 // take returns the next batch, in which requests for locks fill up to mostAsked places.
-// It does not cut a group.
-//
-// While more are waiting than one round of batches can carry, it sheds the new requests whose
-// callers will have given up by soon. They would be granted too late, and Redis would
-// do nothing but grant and undo.
+// It does not cut a group. If soon is set, the new requests whose callers will have given
+// up by then go to shed.
 func (b *backlog) take(batch []Op, mostAsked int, soon clock.Instant, shed *refuser) []Op {
 	room := size(b.len())
 	for i := range b {
@@ -70,7 +67,7 @@ func (b *backlog) take(batch []Op, mostAsked int, soon clock.Instant, shed *refu
 				if len(batch) >= room {
 					break
 				}
-				shedding = q.len() > maxInFlight*mostAsked && !e.op.Wanted(soon)
+				shedding = soon != 0 && !e.op.Wanted(soon)
 			}
 			if shedding && isNew(e.op) {
 				shed.add(e.op)

@@ -30,17 +30,26 @@ type flow struct {
 	nearUntil clock.Instant
 	last      clock.Instant // When the latest batch was answered.
 	streak    int
+	// behind is since when more requests have been waiting than one round of batches can
+	// carry, or is 0. It counts from an answer, so a server that has paused is not behind.
+	behind clock.Instant
 }
 
-// learn takes in that a batch with so many operations has taken that long.
+// learn takes in that a batch with so many operations has taken that long, and that
+// so many requests for locks are waiting.
 //
 // Slow answers may be the doing of other clients, so only the time tells how much the
 // server can take. A batch that runs out of time is all wasted, and is sent again.
-func (f *flow) learn(ops int, took, timeout time.Duration, now clock.Instant) {
+func (f *flow) learn(ops, waiting int, took, timeout time.Duration, now clock.Instant) {
 	if took > timeout/4 {
 		f.asking = max(min(f.asking, ops/2), usualBatch)
 	} else {
 		f.asking = min(max(f.asking, 2*ops), maxBatch)
+	}
+	if waiting <= maxInFlight*f.asking {
+		f.behind = 0
+	} else if f.behind == 0 {
+		f.behind = now
 	}
 	if took < nearTrip {
 		f.nearUntil = now.Add(nearFor)
@@ -49,6 +58,16 @@ func (f *flow) learn(ops int, took, timeout time.Duration, now clock.Instant) {
 		f.streak = 0
 	}
 	f.last = now
+}
+
+// shedBefore returns the time that a new request's caller must still be waiting at, for
+// it to be sent. Under overload, one that has used half its time would be granted too
+// late, and Redis would do nothing but grant and undo.
+func (f *flow) shedBefore(timeout time.Duration, now clock.Instant) clock.Instant {
+	if f.behind == 0 || now.Sub(f.behind) < timeout/4 {
+		return 0
+	}
+	return now.Add(timeout / 2)
 }
 
 // gathers reports whether so many operations should wait for a batch that is in

@@ -114,7 +114,7 @@ func (l *lane) next(ops []Op) (_ []Op, now clock.Instant) {
 		l.ready--
 		if cfg := &l.sender.cfg; l.backlog.len() > 0 {
 			now = cfg.Clock.Now()
-			ops = l.backlog.take(ops, l.flow.asking, now.Add(cfg.Timeout/2), &l.shed)
+			ops = l.backlog.take(ops, l.flow.asking, l.flow.shedBefore(cfg.Timeout, now), &l.shed)
 		}
 		if len(ops) > 0 {
 			l.lastStart, l.lastKey = now, ops[0].Outgoing().Key
@@ -193,7 +193,7 @@ func (w *worker) work() {
 		answered := l.sender.cfg.Clock.Now()
 		l.mu.Lock()
 		if l.ready++; b != nil {
-			l.flow.learn(len(ops), answered.Sub(now), timer.timeout, answered)
+			l.flow.learn(len(ops), l.backlog[asking].len(), answered.Sub(now), timer.timeout, answered)
 		}
 		l.mu.Unlock()
 		if b != nil {
@@ -222,7 +222,7 @@ func (l *lane) overdue(ops []Op) {
 	l.sender.Go(l.dropDead)
 	l.mu.Lock()
 	l.slots--
-	l.flow.asking = usualBatch
+	l.flow = flow{asking: usualBatch}
 	l.summon()
 	l.mu.Unlock()
 	l.suspect()

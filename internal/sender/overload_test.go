@@ -18,14 +18,18 @@ import (
 const timeout = 2 * time.Second
 
 // A distantServer is a redis.Hook that says OK to everything after a round trip.
-type distantServer struct{ roundTrip time.Duration }
+type distantServer struct {
+	roundTrip time.Duration
+	pause     time.Duration // It says nothing for so long at first.
+	start     time.Time
+}
 
 func (distantServer) DialHook(next redis.DialHook) redis.DialHook          { return next }
 func (distantServer) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
 
 func (d distantServer) ProcessPipelineHook(redis.ProcessPipelineHook) redis.ProcessPipelineHook {
 	return func(_ context.Context, cmds []redis.Cmder) error {
-		time.Sleep(d.roundTrip)
+		time.Sleep(max(d.roundTrip, d.pause-time.Since(d.start)))
 		for _, cmd := range cmds {
 			var reply any = int64(1) // The proof that there is one data set succeeds.
 			if args := cmd.Args(); cmd.Name() != "del" && len(args) > 3+args[2].(int) {
@@ -55,12 +59,13 @@ func (o *timedOp) Outgoing() *Message            { return &o.Message }
 func (o *timedOp) Wanted(now clock.Instant) bool { return now.Sub(o.sent) < timeout }
 func (o *timedOp) Done(a *Answer)                { o.done(o.clock.Now().Sub(o.sent), a.Err) }
 
-// inVirtualTime gives test a way to submit operations to a server that is so far away.
-func inVirtualTime(t *testing.T, roundTrip time.Duration, test func(submit func(*wire.Verb, func(time.Duration, error)))) {
+// inVirtualTime gives test a way to submit operations to the server.
+func inVirtualTime(t *testing.T, server distantServer, test func(submit func(*wire.Verb, func(time.Duration, error)))) {
 	rdb := redis.NewClient(&redis.Options{Addr: "127.0.0.1:0"})
 	defer rdb.Close()
-	rdb.AddHook(distantServer{roundTrip})
 	synctest.Test(t, func(t *testing.T) {
+		server.start = time.Now()
+		rdb.AddHook(server)
 		c := clock.New()
 		s := New(rdb, Config{Clock: c, Context: t.Context(), Timeout: timeout, Layout: wire.Native{}, Tracker: primary.NewTracker()})
 		defer s.Close()
@@ -79,7 +84,7 @@ type outcome struct {
 
 func TestOverloadRefusesNewRequestsAndStarvesNoRelease(t *testing.T) {
 	const callers, roundTrip, span = 20_000, 600 * time.Millisecond, 10 * time.Second
-	inVirtualTime(t, roundTrip, func(submit func(*wire.Verb, func(time.Duration, error))) {
+	inVirtualTime(t, distantServer{roundTrip: roundTrip}, func(submit func(*wire.Verb, func(time.Duration, error))) {
 		outcomes := make(chan outcome, callers)
 		send := func(verb *wire.Verb) {
 			submit(verb, func(took time.Duration, err error) { outcomes <- outcome{verb, took, err} })
@@ -110,7 +115,7 @@ func TestOverloadRefusesNewRequestsAndStarvesNoRelease(t *testing.T) {
 }
 
 func TestAFullBacklogRefusesOnlyNewRequests(t *testing.T) {
-	inVirtualTime(t, 200*time.Millisecond, func(submit func(*wire.Verb, func(time.Duration, error))) {
+	inVirtualTime(t, distantServer{roundTrip: 200 * time.Millisecond}, func(submit func(*wire.Verb, func(time.Duration, error))) {
 		ask := func(verb *wire.Verb) outcome {
 			answered := make(chan outcome, 1)
 			submit(verb, func(took time.Duration, err error) { answered <- outcome{verb, took, err} })
@@ -126,5 +131,18 @@ func TestAFullBacklogRefusesOnlyNewRequests(t *testing.T) {
 		}
 		assert.Equal(t, outcome{wire.Take, refuseEvery, errFull}, ask(wire.Take))
 		assert.Equal(t, outcome{wire.Release, 400*time.Millisecond - refuseEvery, nil}, ask(wire.Release))
+	})
+}
+
+func TestAPauseIsNoOverload(t *testing.T) {
+	const callers = 20_000
+	inVirtualTime(t, distantServer{roundTrip: time.Millisecond, pause: timeout * 3 / 4}, func(submit func(*wire.Verb, func(time.Duration, error))) {
+		failures := make(chan error, callers)
+		for range callers {
+			submit(wire.Take, func(_ time.Duration, err error) { failures <- err })
+		}
+		for range callers {
+			require.NoError(t, <-failures)
+		}
 	})
 }
