@@ -271,7 +271,8 @@ func (a *acquisition) refused(p *part, reply *store.Reply) error {
 	if reply.Queued {
 		watch.Owner, watch.Rank, watch.Arrival = l.ID, reply.Rank, a.arrival
 	} else {
-		watch.Channel, watch.OneWins = a.client.layout.Channel(key, string(a.kind)), a.kind == KindMutex
+		watch.Channel = a.client.layout.Channel(key, string(a.kind))
+		watch.OneWins, watch.Reader = a.kind == KindMutex, a.shared()
 	}
 	a.waiter.Watch(watch)
 	if a.backoff = reply.Backoff; reply.RetryAt != 0 {

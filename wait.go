@@ -1,6 +1,7 @@
 package leasehold
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -52,7 +53,7 @@ func (w *waiter) await(attempt func() error) error {
 		}
 		w.last = err
 		if w.report(); !w.Sleep(w.ctx, w.stop, until) {
-			return w.last
+			return cmp.Or(w.Outage(), w.last)
 		}
 	}
 }
@@ -74,6 +75,7 @@ func (w *waiter) plan(err error, began clock.Instant) (until clock.Instant, _ er
 	case now >= w.until:
 		return 0, err
 	case outage && c.store.Reached():
+		w.ShareOutage(err)
 		w.RetryAt(now.Add(outagePause))
 	case !errors.Is(err, ErrBusy):
 		return 0, err // Waiting cannot mend it.

@@ -80,8 +80,26 @@ function queue()
     notify(id, offer(id, record.stamp, record.token))
   end
 
-  -- Drops lapsed holders and heads, and reserves the lock for each head that
-  -- fits. If anything has moved, the head that is left hears when to look.
+  -- Notes in lock that those behind the head may fit once it has lapsed, in so many ms.
+  local function lapses(lock, ms)
+    lock.due = lock.shape and math.min(lock.due, ms) or ms
+  end
+
+  -- Ends a settle at a head that cannot be given the lock yet. It hears when to look:
+  -- at once if it fits, or at an expiry that is near and may be news to it.
+  local function stopAt(id, lock, room, moved, left)
+    if room or moved and lock.due >= 0 and lock.due < SOON then
+      notify(id, format('%s look %d 0', id, room and 0 or lock.due))
+    end
+    if id ~= owner then
+      lapses(lock, left)
+    end
+    lock.queued = true
+    return lock
+  end
+
+  -- Drops lapsed holders and heads, and reserves the lock for each head that fits.
+  -- moved is set if a holder or a waiter has just left.
   function q.settle(moved)
     local lock = survey()
     while true do
@@ -91,27 +109,20 @@ function queue()
       end
       local id, weight, shape = match(head, '^(%S+) (%d+) (%S+)$')
       local claim, left = { weight = weight, shape = shape }, call('pttl', base .. ':' .. id)
-      local resting = left < SOON and vouched(base, head)
-      if resting or left > 0 then
-        local due, room = lock.due, fits(lock, claim)
-        -- Those behind may fit once the head has lapsed.
-        if room or id ~= owner then
-          lock.due = math.min(lock.shape and due or PLACE, resting or left)
-        end
-        if resting or not room then
-          -- A resting head has no record to reserve with, so it must check in first.
-          if room or moved and due >= 0 and due < SOON then
-            notify(id, format('%s look %d 0', id, room and 0 or due))
-          end
-          lock.queued = true
-          return lock
-        end
+      local vouchedFor = left < SOON and vouched(base, head)
+      if vouchedFor then
+        -- Too little is left of its record to reserve with, so it must check in first.
+        return stopAt(id, lock, fits(lock, claim), moved, vouchedFor)
+      elseif left > 0 and not fits(lock, claim) then
+        return stopAt(id, lock, false, moved, left)
+      elseif left > 0 then
         reserve(id, claim, left)
+        lapses(lock, left)
         lock.shape, lock.used = shape, lock.used + weight
       end
       call('zrem', queueKey, head)
-      if left > 0 and shape == MUTEX and left >= SOON then
-        return lock -- nobody else fits, or needs telling
+      if shape == MUTEX and left >= SOON then
+        return lock -- Nobody else fits, or needs telling.
       end
       moved = true
     end

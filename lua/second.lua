@@ -31,6 +31,8 @@ do
       return nil
     elseif terms.first and not terms.queues then
       return busy
+    elseif busy[2] < SOON then
+      return nil -- The queue must be rid of dead heads before the lease ends.
     end
     local record, rank, arrival = waiting(terms.label), nil, nil
     if record and not terms.first then

@@ -2,6 +2,7 @@ package contract
 
 import (
 	"context"
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -136,5 +137,51 @@ func TestALongLineWithoutAQueueGetsThrough(t *testing.T) {
 		for range longLine {
 			require.NoError(t, receive(t, done))
 		}
+	})
+}
+
+func TestALineThatHasLostItsPlacesIsVouchedForWhileItQueuesAgain(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onRedis}, func(t *testing.T, s scene) {
+		c, link := s.linked(withPatience)
+		l := s.lock(c)
+		s.rival().hold(longLease)
+		lineUp(t, 4*checkingIn, l)
+		link.SetLatency(300 * time.Millisecond)
+		queue := l.keys[0] + ":queue"
+		line := func() []string { return s.rdb.Keys(t.Context(), l.keys[0]+":*:line").Val() }
+		eventually(t, "the line is vouched for", func() bool { return len(line()) == 1 })
+		require.NoError(t, s.rdb.Del(t.Context(), queue, line()[0]).Err())
+		eventually(t, "someone queues again", func() bool { return s.rdb.Exists(t.Context(), queue).Val() == 1 })
+		assert.Len(t, line(), 1)
+	})
+}
+
+func TestARestingWaiterReportsAnOutage(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onRedis}, func(t *testing.T, s scene) {
+		c, link := s.linked()
+		l := s.lock(c)
+		s.rival().hold(longLease)
+		lineUp(t, longLine, l)
+		last := l.start(t.Context(), 6*time.Second, longLease)
+		receive(t, last.waits)
+		link.Refuse()
+		link.Cut()
+		last.failed(leasehold.ErrUnavailable)
+	})
+}
+
+func TestDeadWaitersDoNotMakeTheNextLateForAnExpiry(t *testing.T) {
+	contract(t, []lockKind{asMutex}, []topology{onRedis}, func(t *testing.T, s scene) {
+		l := s.lock(s.client())
+		l.hold(2 * time.Second)
+		queue := l.keys[0] + ":queue"
+		next := l.queue()
+		for i := range 60 {
+			require.NoError(t, s.rdb.ZAdd(t.Context(), queue, redis.Z{Score: 1, Member: fmt.Sprint("dead:", i, " 1 mutex:1")}).Err())
+		}
+		// A waiter that thinks itself far back looks late.
+		eventually(t, "the dead are dropped", func() bool { return s.rdb.ZCard(t.Context(), queue).Val() <= 1 })
+		assert.Equal(t, int64(1), s.rdb.ZCard(t.Context(), queue).Val(), "they were dropped only with the lease")
+		next.granted()
 	})
 }

@@ -74,7 +74,7 @@ type post struct {
 // A topic is a channel and its listeners.
 type topic struct {
 	channel string
-	lines   map[string]*line // They are kept by the lock's key.
+	lines   map[lineID]*line
 	// oneWins is set if only one waiter can profit from a message.
 	oneWins bool
 	inboxes []*inbox.Inbox // There is one for each server.
@@ -125,6 +125,7 @@ func (h *Hub) listen(w *Waiter) (live bool) {
 	if joined {
 		h.join(l, w.watch)
 	}
+	l.line.outage = nil
 	h.balance(l.line)
 	t := l.topic
 	for i, s := range sources {
@@ -167,7 +168,7 @@ func (h *Hub) join(l *listener, watch Watch) {
 	h.part(l)
 	t := h.topics[watch.Channel]
 	if t == nil {
-		t = &topic{channel: watch.Channel, oneWins: watch.OneWins, lines: map[string]*line{}}
+		t = &topic{channel: watch.Channel, oneWins: watch.OneWins, lines: map[lineID]*line{}}
 		h.topics[watch.Channel] = t
 	}
 	if l.topic, l.owner, l.arrival = t, watch.Owner, watch.Arrival; l.owner != "" {
@@ -176,10 +177,11 @@ func (h *Hub) join(l *listener, watch Watch) {
 		h.counter++
 		l.arrival = h.counter
 	}
-	n := t.lines[watch.Key]
+	id := lineID{watch.Key, watch.Reader}
+	n := t.lines[id]
 	if n == nil {
-		n = &line{key: watch.Key}
-		t.lines[n.key] = n
+		n = &line{id: id}
+		t.lines[id] = n
 		h.lines++
 	}
 	n.add(l)
@@ -198,7 +200,7 @@ func (h *Hub) part(l *listener) {
 	delete(h.owners, l.owner)
 	l.topic = nil
 	if h.balance(n); len(n.front) == 0 {
-		delete(t.lines, n.key)
+		delete(t.lines, n.id)
 		h.lines--
 	} else if first && t.oneWins {
 		n.front[0].tell(0) // The message may have been spent on the one that left.

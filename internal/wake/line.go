@@ -21,14 +21,23 @@ const (
 //
 // Only those at the front check in by themselves. Those at the back cannot be next,
 // so they rest until they move up or are called. The front keeps their places for
-// them (see vouched in lua/queue.lua), and the cost of a line does not grow with its length.
+// them (see vouched in lua/waiter.lua), and the cost of a line does not grow with its length.
 type line struct {
-	key   string
+	id    lineID
 	front []*listener // It is sorted, and empty only if the line is.
 	back  byArrival
+	// outage is why the front's latest attempt has failed, if Redis is in trouble.
+	outage error
 
 	period        clock.Instant
 	left, earlier int // How many have left the front in this period, and in the last.
+}
+
+// A lineID tells a topic's lines apart. Without a queue, a reader need not wait for
+// the writers that came before it, so readers have a line of their own.
+type lineID struct {
+	key     string
+	readers bool
 }
 
 func (n *line) add(l *listener) {

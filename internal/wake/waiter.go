@@ -23,10 +23,10 @@ type Watch struct {
 	// Arrival is its score there.
 	Owner         string
 	Rank, Arrival int64
-	// Channel is otherwise where the lock's release is announced, and OneWins is set
-	// if only one waiter can profit from that.
-	Channel string
-	OneWins bool
+	// Channel is otherwise where the lock's release is announced. OneWins is set if
+	// only one waiter can profit from that, and Reader if this one wants to read.
+	Channel         string
+	OneWins, Reader bool
 	// Due is the time until the lock may be free without anyone saying so. It is
 	// negative if the lock has no expiry.
 	Due time.Duration
@@ -67,19 +67,40 @@ func (w *Waiter) Reservation() *wire.Reservation {
 	return reservation
 }
 
+// inLine calls f with the waiter's line, if it is in one.
+func (w *Waiter) inLine(f func(*listener, *line)) {
+	if l := w.listener; l != nil {
+		w.hub.mu.Lock()
+		defer w.hub.mu.Unlock()
+		if l.line != nil {
+			f(l, l.line)
+		}
+	}
+}
+
 // Vouches returns what the owner's check-in is to say for the back of its line: the
 // arrival of the line's oldest waiter. It returns 0 if nobody rests there.
-func (w *Waiter) Vouches(owner string) int64 {
-	l := w.listener
-	if l == nil {
-		return 0
-	}
-	w.hub.mu.Lock()
-	defer w.hub.mu.Unlock()
-	if l.owner != owner || l.line == nil || len(l.line.back) == 0 {
-		return 0
-	}
-	return max(l.line.front[0].arrival, 1)
+func (w *Waiter) Vouches(owner string) (oldest int64) {
+	w.inLine(func(l *listener, n *line) {
+		if l.owner == owner && len(n.back) > 0 {
+			oldest = max(n.front[0].arrival, 1)
+		}
+	})
+	return oldest
+}
+
+// ShareOutage tells the waiter's line that an attempt has met an outage.
+func (w *Waiter) ShareOutage(err error) { w.inLine(func(_ *listener, n *line) { n.outage = err }) }
+
+// Outage returns the one that the line is in, if the waiter rests. It has then made no
+// attempt of its own that would show it.
+func (w *Waiter) Outage() (err error) {
+	w.inLine(func(l *listener, n *line) {
+		if l.resting() {
+			err = n.outage
+		}
+	})
+	return err
 }
 
 // Watch says what the next Sleep listens for.
