@@ -18,7 +18,7 @@ import (
 	"github.com/leasehold/leasehold/internal/wire"
 )
 
-// This file alone knows the modes. It picks a layout and a Store for each, and the
+// This file alone acts on the modes. It picks a layout and a Store for each, and the
 // rest of the package works through those two.
 
 // New returns a Client for a plain, failover or cluster client. It does no I/O.

@@ -16,7 +16,8 @@ var (
 	ErrLost = errors.New("lost")
 	// ErrNotHeld means that a hold is nil, released already, or another lock's.
 	ErrNotHeld = errors.New("not held")
-	// ErrUnavailable means that Redis did not answer, or refused the request.
+	// ErrUnavailable means that Redis did not answer, refused the request, or may no
+	// longer be the primary. It can also mean that the [Client] is overloaded.
 	ErrUnavailable = fault.ErrUnavailable
 	// ErrInvalid means that the call cannot succeed as written. The message
 	// says what to change.

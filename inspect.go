@@ -24,7 +24,8 @@ type LockInfo struct {
 
 // OwnerInfo describes a holder or a waiter. Host, PID, Label and Age are zero for
 // a Java holder, and in the first 100 ms of a mutex that was taken
-// under heavy load; Inspect and List wait that long, once, for such a holder.
+// under heavy load; Inspect and List wait 200 ms, once, for such a holder.
+// Label is also empty for a waiter far back among many of one Client.
 type OwnerInfo struct {
 	// Owner is the field in the lock's hash, as [Client.Break] takes it. It is empty
 	// for another library's holder of a plain key.

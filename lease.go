@@ -48,16 +48,16 @@ type lease struct {
 	renewed    bool
 	bare       bool // Redis has no record of it yet; see lua/first.lua.
 	trimmed    bool // A request that lowers its time left has been sent.
-	twinned    bool // Two servers may know it, so a reservation may be a deposed one's.
+	twinned    bool // A second server or a second key may be involved, so work must not start on a reservation alone.
 	depth, seq int32
-	bareDepths atomic.Int32 // How many of its seq writes of the depth were answered at once, and left no record.
+	bareDepths atomic.Int32 // How many writes of its depth were answered at their first transmission and left no record.
 	exclusive  int32        // How many of its holds are not readers'.
 	pins       int32        // How many of its holds are renewed until they are released.
 	index      int32        // Its place in the watchdog's heap, or -1.
 
 	heard      clock.Instant // When the latest confirmed request was sent.
-	expiry     clock.Instant // The server keeps it at least until here,
-	end        clock.Instant // and this is that with a margin.
+	expiry     clock.Instant // The server keeps the lease at least until this time.
+	end        clock.Instant // The expiry, less the margin for clock drift and late timers.
 	asked      clock.Instant // No request of its owner can have made it last longer than this.
 	renewAt    clock.Instant
 	renewUntil clock.Instant // The end of MaxHold.
@@ -181,7 +181,8 @@ func (l *lease) reentryOp(ttl time.Duration) *store.Op {
 }
 
 // unrecorded reports whether Redis has no record of the lease, and no write of its
-// depth is on its way. A record's sequence number is what refuses a late one.
+// depth is on its way. If one may be, the next write must create the record, because
+// only the record's sequence number can refuse a write that arrives late.
 func (l *lease) unrecorded() bool { return l.bare && l.seq == l.bareDepths.Load() }
 
 // wroteDepth takes in the reply to any Op that may have been a reentryOp.

@@ -16,7 +16,7 @@ import (
 )
 
 const (
-	// A reservation is worth starting work on while this much of it remains.
+	// A waiter starts work on a reservation only if at least this much of it remains.
 	reservationMargin = 2 * time.Second
 	// A reservation is confirmed this long after work starts, so the shortest holds never need to.
 	confirmAfter = 5 * time.Millisecond
@@ -50,9 +50,9 @@ type acquisition struct {
 	// fresh are the names that are not re-entered. They are taken in order, and only
 	// the first that is missing is waited for, so holders of several cannot deadlock.
 	fresh []*part
-	taken int // So many of them have been granted,
-	kept  int // and the watchdog keeps so many of those alive while the rest are waited for.
-	width int // So many are asked for at once.
+	taken int // How many of the fresh names have been granted.
+	kept  int // How many of those the watchdog keeps alive while the rest are waited for.
+	width int // How many names one round trip asks for.
 
 	backoff int         // It is passed from a tentative refusal to the next request.
 	arrival int64       // The score of its latest place in a queue.
@@ -60,9 +60,9 @@ type acquisition struct {
 	tidying []*store.Op // The releases that the latest attempt has sent.
 }
 
-// A way is how an acquisition comes by a name.
+// A way is how an acquisition gets a name: by taking it, or by resuming a ticket (handover.go).
 type way interface {
-	// word turns a plain request for the name into this way's own.
+	// word rewrites a plain take of the name as the request that this way needs.
 	word(op *store.Op, p *part)
 	// granted adds to a lease what this way knows of it.
 	granted(l *lease, reply *store.Reply)
@@ -299,7 +299,8 @@ func errLate(lease time.Duration) error {
 // A reservation that cannot be used so is confirmed by the next check-in.
 func (a *acquisition) acceptReservation() {
 	r := a.waiter.Reservation()
-	// A shorter lease would cut the reservation, and MinHold must be in Redis first.
+	// Confirming a lease that is shorter than the reservation would cut the time that
+	// the work relies on. MinHold must be in Redis before the work starts.
 	if r == nil || len(a.targets) > 1 || a.length() < wire.Place || a.minHold > 0 {
 		return
 	}

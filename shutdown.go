@@ -50,7 +50,8 @@ func (c *Client) awaitDrained(ctx context.Context) bool {
 	tick := time.NewTicker(5 * time.Millisecond)
 	defer tick.Stop()
 	for {
-		// Each step takes over before the one ahead of it lets go, so none is missed in this order.
+		// Unlock counts as a call before its lease leaves the watchdog, and its release
+		// reaches the Store before that call ends. So reading in this order misses none.
 		c.mu.Lock()
 		held := len(c.watchdog.leases)
 		c.mu.Unlock()

@@ -65,7 +65,8 @@ func (c *Client) vanished(l *lease, last bool, reply *store.Reply) bool {
 	if !last { // An inner release may simply have been overtaken by the last.
 		return errors.Is(c.hear(l, 0, reply), ErrLost)
 	}
-	// The work was over before the lease was, however long the release then took.
+	// The lease was still good when Unlock was called. If it has run out since, that
+	// explains why the owner is gone, and the work was protected to its end.
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.now() < l.promised()

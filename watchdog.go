@@ -95,8 +95,8 @@ func (w *watchdog) remove(l *lease) {
 	}
 }
 
-// checkAll has every lease looked for now. One that has only just begun is given a
-// moment more, since most holds are over by then and their trust still lasts.
+// checkAll has every lease looked for in Redis now. The check of a lease that has only
+// just begun is put off for a moment, if its deadline allows, since most holds end by then.
 func (w *watchdog) checkAll(now clock.Instant) {
 	for _, l := range slices.Clone(w.leases) {
 		l.checkAt = min(l.checkAt, max(now, min(l.root.since.Add(checkEvery/2), l.deadline().Add(-checkEvery))))
@@ -112,8 +112,9 @@ func (w *watchdog) holds() (holds []*Hold) {
 	return holds
 }
 
-// stop ends all watching. It returns the Ops that make each lease stand by itself, since
-// nothing will confirm a reservation or vouch for a server afterwards.
+// stop ends all watching. Afterwards nothing will confirm a reservation or vouch for a
+// server. So it returns the Ops that confirm each reservation now, and that have the
+// replicas acknowledge each lease which they may lack.
 func (w *watchdog) stop() (ops []*store.Op) {
 	if w.timer != nil {
 		w.timer.Stop()

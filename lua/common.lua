@@ -1,10 +1,10 @@
 -- What the rest of the script shares. scripts.go joins the files of this folder into
 -- one script, and docs/protocol.md describes the keys and the messages. The names
--- in capitals that no file defines come from Constants in internal/wire, and mode,
--- closed and report come from primary.lua.
+-- in capitals that no file defines come from Constants in internal/wire. mode, closed
+-- and report come from primary.lua, importing from first.lua, and call from waiter.lua.
 --
--- Redis runs the whole text on every call. Parts that a free lock never needs
--- are therefore modules: functions that use() runs at most once a call.
+-- Redis runs all the text below on every call that first.lua and second.lua do not finish.
+-- Parts that a free lock never needs are therefore modules: functions that use() runs at most once a call.
 
 -- A node that is importing a slot refuses a command with several keys unless it
 -- has them all. The client has seen that the old node has none of them.

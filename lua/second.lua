@@ -1,7 +1,7 @@
 -- A second pass, for the commonest operations on a mutex that someone holds: a
--- refusal, a new waiter, a check-in, a waiter that gives up, and a hand-off. As first.lua does, it
--- spares the call the cost of defining the rest of the script. Wherever anything is
--- unusual it changes nothing, and leaves the operation to queue.lua.
+-- refusal, a new waiter, a check-in, a waiter that gives up, and a hand-off. Like
+-- first.lua, it spares the call the cost of defining the rest of the script. If
+-- anything is unusual, it leaves the operation to owner.lua and queue.lua.
 do
   -- The refusal of each mutex that this pass has looked at. It is false if the key
   -- is anything but a mutex that one owner holds.

@@ -2,7 +2,7 @@
 -- of the lock's keys.
 local call, format, match = redis.call, string.format, string.match
 
--- A waiter learns of any later expiry from its own check-ins.
+-- The head of the queue is told of an expiry within this many ms. It learns of a later one at its next check-in.
 local SOON = 1500
 local OWNER = '^%x%x%x%x%x%x%x%x%-%x%x%x%x%-%x%x%x%x%-%x%x%x%x%-%x%x%x%x%x%x%x%x%x%x%x%x:%-?%d+[:%a]*$'
 local CLIENT = '^[^:]+'

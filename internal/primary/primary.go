@@ -135,7 +135,7 @@ func (s *Server) vouch(at clock.Instant) {
 	s.publish()
 }
 
-// excuse is vouch for the holds that exist already. It allows no new grant.
+// excuse extends the trust for holds that exist already. Unlike vouch, it allows no new grant.
 func (s *Server) excuse(at clock.Instant) {
 	s.trusted.Store(int64(max(s.Trusted(), clock.SafeUntil(at, Trust))))
 }

@@ -93,8 +93,8 @@ func (c *call) settle(ops []*store.Op) []result {
 	}
 }
 
-// unsure reports whether a result is too weak to be the answer. One who may be the
-// holder is enough for a caller that waits, and so will ask again anyway.
+// unsure reports whether a result is too weak to be the answer. A caller that waits will
+// ask again anyway, so it may be refused on a split vote if some owner could have a majority.
 func (c *call) unsure(op *store.Op, res result) bool {
 	return res.standing == unheld ||
 		res.standing == split && c.session.Clock.Now() >= op.Until ||

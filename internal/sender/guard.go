@@ -28,7 +28,7 @@ type guard struct {
 	askAt   clock.Instant
 	useless bool // The latest report was of no use.
 	told    primary.Brief
-	text    any // It is told, as an argument.
+	text    any // The Brief in told, encoded as an argument.
 }
 
 // A guardPlan is what one batch asks about its server.

@@ -16,11 +16,11 @@ import (
 type scope int32
 
 const (
-	unproved    scope = iota // It may have one, since the address may lead to several data sets.
-	sharded                  // It may have one, since the address does, or refuses calls with several.
-	together                 // It may have any number.
-	onNode                   // It may have one, and all calls reach the same node of a cluster.
-	acrossSlots              // It may have any number of that node's, which it does not declare.
+	unproved    scope = iota // One name, since the address may lead to several data sets.
+	sharded                  // One name, since the address leads to several data sets or has failed the proof.
+	together                 // Any number of names.
+	onNode                   // One name, and all calls reach the same node of a cluster.
+	acrossSlots              // Any number of names of that node. The call does not declare their keys.
 )
 
 func (s scope) isNode() bool { return s >= onNode }
@@ -115,7 +115,7 @@ func (l *lane) conclude(p *proof, now clock.Instant) {
 	l.sender.cfg.Tracker.Prove(&l.guard.site, l.currentScope() != sharded)
 }
 
-// doubt sends one name to a call again, until a new proof.
+// doubt goes back to one name for each call, until a new proof succeeds.
 func (l *lane) doubt() {
 	if l.scope.CompareAndSwap(int32(together), int32(unproved)) || l.scope.CompareAndSwap(int32(acrossSlots), int32(onNode)) {
 		l.proveAt.Store(0)

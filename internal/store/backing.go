@@ -36,7 +36,7 @@ func (b *backing) add(s *primary.Server, p promise) {
 	}
 }
 
-// until returns the time up to which no other owner can be given the seat.
+// until returns the time up to which no other owner can be given the lock.
 func (b *backing) until() clock.Instant {
 	for b.server != nil && b.oldest.at < b.server.Durable() {
 		if b.sure, b.durable = max(b.sure, b.oldest.end), true; b.oldest == b.newest {

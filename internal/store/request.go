@@ -101,9 +101,9 @@ func (r *request) putOffBy(d *primary.Deferral, trusted bool) bool {
 
 // released takes in the reply to a release, and keeps the release for a new primary.
 func (r *request) released(reply *Reply, s *primary.Standing) {
-	// Finding no owner is no loss if an earlier transmission has removed it, even one that then
-	// failed on a key of a migrating slot. Nor is it if
-	// a failover has lost the grant, since the grace has kept others out.
+	// A release that finds no owner still succeeds in two cases. An earlier transmission
+	// may have removed the owner, even if it then failed on a key of a migrating slot.
+	// Or a failover has lost the grant, and the grace has kept others out.
 	if reply.Code == wire.Gone && (r.transit.effect != none || r.Owner != nil && r.Owner.outlived(s.Server)) {
 		reply.Code = wire.OK
 	}

@@ -132,7 +132,8 @@ func (s *Server) Silence(now clock.Instant) time.Duration {
 
 type silence struct{ since atomic.Int64 }
 
-// Both read before they write, so that a busy Client's cores do not fight over the word.
+// asked and answered read before they write, so that a busy Client's cores do not
+// contend for the cache line.
 func (s *silence) asked(now clock.Instant) {
 	if s.since.Load() == 0 {
 		s.since.CompareAndSwap(0, int64(now))

@@ -45,7 +45,8 @@ func (s *Server) tendAt(at clock.Instant) {
 }
 
 // tend starts the I/O that the Tracker asks for, and looks after the release log.
-// It runs only while something is not durable yet.
+// It runs only while a write is not durable yet, a server's record is still to be
+// written, or a grace may end early.
 func (s *Server) tend() {
 	s.mu.Lock()
 	s.armed = clock.Never

@@ -41,7 +41,7 @@ type Reply struct {
 	// Arrival is the score of the place that a first request has taken or found.
 	Arrival int64
 
-	// Bare is set if the holder that was granted or inspected has no record yet; see lua/first.lua.
+	// Bare is set if the holder has no record yet after a take, a depth or an inspection; see lua/first.lua.
 	Bare bool
 	// Holder is the owner that a refusal, a peek or an inspection names.
 	Holder string

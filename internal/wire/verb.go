@@ -3,7 +3,7 @@
 package wire
 
 // A Verb is a function of the script, with the rules for sending it. The zero
-// value of each rule is the cautious one.
+// values of Resend, Vote and Promise are the cautious ones. That of Admits is not.
 type Verb struct {
 	Name    string
 	Resend  Resend
@@ -11,7 +11,7 @@ type Verb struct {
 	Promise Promise
 	// Admits is set if the verb lets a new holder in, which a new primary must not do at first.
 	Admits bool
-	// Owned is set if the verb is about a seat that its owner already has. A key
+	// Owned is set if the verb is about a lease that its owner already has. A key
 	// that is not a lock then means that the owner is gone.
 	Owned bool
 	// OneKey is set if the lock's hash is all that the verb must find, so that it
