@@ -17,7 +17,8 @@ func TestAServerThatIsOnlyUnwellHasNotDeniedListening(t *testing.T) {
 	for text, denied := range map[reply]bool{
 		"NOPERM this user has no permissions to run the 'psubscribe' command": true,
 		"ERR unknown command 'psubscribe'":                                    true,
-		"ERR this proxy has no Pub/Sub":                                       true,
+		"ERR Pub/Sub is not supported":                                        true,
+		"ERR upstream failure":                                                false,
 		"BUSY Redis is busy running a script":                                 false,
 		"LOADING Redis is loading the dataset in memory":                      false,
 		"MASTERDOWN Link with MASTER is down":                                 false,
