@@ -318,6 +318,7 @@ func (a *acquisition) keepTaken() {
 	if a.kept == a.taken {
 		return
 	}
+	a.waiter.Leave() // It may be in the line for one of them.
 	c := a.client
 	c.mu.Lock()
 	defer c.mu.Unlock()

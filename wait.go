@@ -53,10 +53,14 @@ func (w *waiter) await(attempt func() error) error {
 		}
 		w.last = err
 		if w.report(); !w.Sleep(w.ctx, w.stop, until) {
-			return cmp.Or(w.Outage(), w.last)
+			return w.outcome()
 		}
 	}
 }
+
+// outcome is that of a wait that has run out. A waiter that has rested may have made no
+// attempt for a long time, so what its line has seen since comes first.
+func (w *waiter) outcome() error { return cmp.Or(w.Outage(), w.last) }
 
 // plan decides what follows an attempt that has failed. It returns how long to wait
 // for another at most, or 0 and the error that ends the call.
@@ -71,7 +75,7 @@ func (w *waiter) plan(err error, began clock.Instant) (until clock.Instant, _ er
 	}
 	switch {
 	case outage && w.last != nil && now >= w.until && w.until.Sub(began) < c.timeout/4 && w.deferred == 0:
-		return 0, w.last // This attempt had too little time to show an outage.
+		return 0, w.outcome() // This attempt had too little time to show an outage.
 	case now >= w.until:
 		return 0, err
 	case outage && c.store.Reached():

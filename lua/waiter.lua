@@ -65,8 +65,10 @@ end
 -- rank, nil if it is not in the queue, or false if its place has lapsed.
 local function keepPlace(base, id, claim, record, oldest)
   local queueKey, recordKey, member = base .. ':queue', base .. ':' .. id, id .. ' ' .. claim
-  -- This comes first. When a whole line has lost its places, those at the back queue
-  -- again while the front has none.
+  -- After this, a server out of memory allows the writes that follow.
+  call('pexpire', queueKey, PLACE_MS)
+  -- This does not depend on the place. When a whole line has lost its places, those
+  -- at the back queue again while the front has none.
   if oldest ~= '' then
     call('set', base .. ':' .. match(id, CLIENT) .. ':line', oldest .. ' ' .. ARGV[4], 'px', PLACE_MS)
   end
@@ -76,7 +78,6 @@ local function keepPlace(base, id, claim, record, oldest)
   elseif oldest == '' and call('exists', recordKey) == 0 and not vouched(base, member) then
     return false
   end
-  call('pexpire', queueKey, PLACE_MS)
   call('set', recordKey, record, 'px', PLACE_MS)
   return rank
 end

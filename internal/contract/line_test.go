@@ -164,8 +164,7 @@ func TestARestingWaiterReportsAnOutage(t *testing.T) {
 		lineUp(t, longLine, l)
 		last := l.start(t.Context(), 6*time.Second, longLease)
 		receive(t, last.waits)
-		link.Refuse()
-		link.Cut()
+		link.Silence(faultlink.Both)
 		last.failed(leasehold.ErrUnavailable)
 	})
 }
@@ -184,4 +183,18 @@ func TestDeadWaitersDoNotMakeTheNextLateForAnExpiry(t *testing.T) {
 		assert.Equal(t, int64(1), s.rdb.ZCard(t.Context(), queue).Val(), "they were dropped only with the lease")
 		next.granted()
 	})
+}
+
+func TestALongLineKeepsItsPlacesOnAFullServer(t *testing.T) {
+	t.Parallel()
+	e, _ := privateEnv(t)
+	l := scene{e, asMutex}.lock(scene{e, asMutex}.client(withPatience))
+	_, h := l.hold(longLease)
+	waiters := lineUp(t, longLine, l)
+	e.command("config", "set", "maxmemory", 1)
+	time.Sleep(placeLease + time.Second)
+	assert.Equal(t, int64(longLine), e.rdb.ZCard(t.Context(), l.keys[0]+":queue").Val())
+	e.command("config", "set", "maxmemory", 0)
+	require.NoError(t, h.Unlock())
+	waiters[0].granted()
 }

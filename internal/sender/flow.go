@@ -31,7 +31,7 @@ type flow struct {
 	last      clock.Instant // When the latest batch was answered.
 	streak    int
 	// behind is since when more requests have been waiting than one round of batches can
-	// carry, or is 0. It counts from an answer, so a server that has paused is not behind.
+	// carry, or is 0. It starts again after a silence, so a server that has paused is not behind.
 	behind clock.Instant
 }
 
@@ -48,7 +48,7 @@ func (f *flow) learn(ops, waiting int, took, timeout time.Duration, now clock.In
 	}
 	if waiting <= maxInFlight*f.asking {
 		f.behind = 0
-	} else if f.behind == 0 {
+	} else if f.behind == 0 || now.Sub(f.last) > timeout/2 {
 		f.behind = now
 	}
 	if took < nearTrip {

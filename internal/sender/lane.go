@@ -178,11 +178,14 @@ func (w *worker) work() {
 		if ops, now = l.next(ops[:0]); ops == nil {
 			return
 		}
-		var b *batch
+		var (
+			b   *batch
+			err error
+		)
 		if ops = wanted(ops, now); len(ops) > 0 {
 			b = w.prepare(ctx, ops, now)
 			timer.begin(ops)
-			err := b.exec()
+			err = b.exec()
 			if !timer.end() {
 				return
 			}
@@ -192,7 +195,7 @@ func (w *worker) work() {
 		}
 		answered := l.sender.cfg.Clock.Now()
 		l.mu.Lock()
-		if l.ready++; b != nil {
+		if l.ready++; b != nil && (err == nil || isRefusal(err)) {
 			l.flow.learn(len(ops), l.backlog[asking].len(), answered.Sub(now), timer.timeout, answered)
 		}
 		l.mu.Unlock()

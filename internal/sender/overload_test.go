@@ -20,7 +20,7 @@ const timeout = 2 * time.Second
 // A distantServer is a redis.Hook that says OK to everything after a round trip.
 type distantServer struct {
 	roundTrip time.Duration
-	pause     time.Duration // It says nothing for so long at first.
+	pause     time.Duration // After its first few answers, it says nothing until this time.
 	start     time.Time
 }
 
@@ -29,7 +29,9 @@ func (distantServer) ProcessHook(next redis.ProcessHook) redis.ProcessHook { ret
 
 func (d distantServer) ProcessPipelineHook(redis.ProcessPipelineHook) redis.ProcessPipelineHook {
 	return func(_ context.Context, cmds []redis.Cmder) error {
-		time.Sleep(max(d.roundTrip, d.pause-time.Since(d.start)))
+		if time.Sleep(d.roundTrip); time.Since(d.start) > 2*d.roundTrip {
+			time.Sleep(d.pause - time.Since(d.start))
+		}
 		for _, cmd := range cmds {
 			var reply any = int64(1) // The proof that there is one data set succeeds.
 			if args := cmd.Args(); cmd.Name() != "del" && len(args) > 3+args[2].(int) {
@@ -135,7 +137,7 @@ func TestAFullBacklogRefusesOnlyNewRequests(t *testing.T) {
 }
 
 func TestAPauseIsNoOverload(t *testing.T) {
-	const callers = 20_000
+	const callers = 50_000
 	inVirtualTime(t, distantServer{roundTrip: time.Millisecond, pause: timeout * 3 / 4}, func(submit func(*wire.Verb, func(time.Duration, error))) {
 		failures := make(chan error, callers)
 		for range callers {

@@ -92,14 +92,9 @@ func (w *Waiter) Vouches(owner string) (oldest int64) {
 // ShareOutage tells the waiter's line that an attempt has met an outage.
 func (w *Waiter) ShareOutage(err error) { w.inLine(func(_ *listener, n *line) { n.outage = err }) }
 
-// Outage returns the one that the line is in, if the waiter rests. It has then made no
-// attempt of its own that would show it.
+// Outage returns the one that the waiter's line is in, if any.
 func (w *Waiter) Outage() (err error) {
-	w.inLine(func(l *listener, n *line) {
-		if l.resting() {
-			err = n.outage
-		}
-	})
+	w.inLine(func(_ *listener, n *line) { err = n.outage })
 	return err
 }
 
@@ -160,7 +155,7 @@ func (w *Waiter) subscribe() clock.Instant {
 	return min(next, max(w.due, now.Add(min(place, 4*clock.Grid))))
 }
 
-// Leave ends the Waiter's use.
+// Leave stops listening, until the next Sleep.
 func (w *Waiter) Leave() {
 	if l := w.listener; l != nil {
 		w.hub.mu.Lock()
