@@ -64,3 +64,22 @@ func TestReportsThatAreOfNoUse(t *testing.T) {
 		})
 	}
 }
+
+func TestAnOddReplicaDoesNotTurnOffTheRules(t *testing.T) {
+	for line, following := range map[string]int{
+		"state=online,offset=100,lag=-1":    1, // Redis says so at the turn of a second.
+		"state=online,offset=100,lag=-3600": 0,
+		"state=online,offset=100":           0,
+		"state=online,lag=0":                0,
+	} {
+		t.Run(line, func(t *testing.T) {
+			c, f := newClient(t), newFake("a", follows)
+			c.visit(f)
+			f.replicas = []string{line}
+			standing := c.ask(f)
+			require.NotNil(t, standing.Server)
+			require.Equal(t, following, standing.Following)
+		})
+	}
+	require.NotNil(t, newClient(t).ask(newFake("a", "state=online,offset=100,lag=-1")).Server, "at a first meeting")
+}

@@ -72,7 +72,10 @@ type replica struct {
 
 // following reports whether the replica has shown within the last 2 s that it
 // follows this server. One that is still loading is online, at offset 0.
-func (r replica) following() bool { return r.online && r.offset > 0 && r.lag <= 1 }
+//
+// Redis works out the lag from two clocks, so it is -1 now and then. Anything lower
+// means that the time has stepped back, and says nothing of the replica.
+func (r replica) following() bool { return r.online && r.offset > 0 && r.lag >= -1 && r.lag <= 1 }
 
 // parseView also reports whether the text has all that the rules need.
 func parseView(info string) (v view, understood bool) {
@@ -91,8 +94,8 @@ func parseView(info string) (v view, understood bool) {
 
 // parseReplica reads "ip=10.0.0.2,port=6379,state=online,offset=42,lag=0".
 func parseReplica(line string) (r replica, understood bool) {
-	var ip, port, state string
-	r.offset, r.lag = -1, -1
+	var ip, port, state, lag string
+	r.offset = -1
 	for pair := range strings.SplitSeq(line, ",") {
 		switch name, value, _ := strings.Cut(pair, "="); name {
 		case "ip":
@@ -104,12 +107,14 @@ func parseReplica(line string) (r replica, understood bool) {
 		case "offset":
 			r.offset = number(value)
 		case "lag":
-			r.lag = number(value)
+			lag = value
 		}
 	}
-	r.addr, r.online = Address(ip, port), state == "online"
+	seconds, err := strconv.ParseInt(lag, 10, 64)
+	understood = state != "" && r.offset >= 0 && err == nil
+	r.addr, r.lag, r.online = Address(ip, port), seconds, understood && state == "online"
 	// Redis lists a replica only once it has begun to send it a copy.
-	return r, line == "" || state != "" && r.offset >= 0 && r.lag >= 0
+	return r, understood || line == ""
 }
 
 // following counts the replicas that follow.

@@ -89,11 +89,13 @@ type Exchange struct {
 // Observe takes in a Report. The error says why the rules cannot work on this server.
 func (t *Tracker) Observe(x Exchange, r *Report) (Standing, Events, error) {
 	v, err := r.view()
-	if err != nil {
-		return Standing{}, Events{}, err
-	}
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	// One odd line must not turn off the rules for a server on which they have worked.
+	// That replica then counts as one that does not follow.
+	if err != nil && (!errors.Is(err, ErrUnreadable) || t.servers[v.id] == nil) {
+		return Standing{}, Events{}, err
+	}
 	var events Events
 	s := t.identify(x, r, v, &events)
 	switch {
