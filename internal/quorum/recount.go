@@ -2,6 +2,7 @@ package quorum
 
 import (
 	"context"
+	"errors"
 	"math/rand/v2"
 	"slices"
 	"time"
@@ -98,14 +99,24 @@ func (c *call) settle(ops []*store.Op) []result {
 func (c *call) unsure(op *store.Op, res result) bool {
 	return res.standing == unheld ||
 		res.standing == split && c.session.Clock.Now() >= op.Until ||
-		res.reply.Code == wire.Busy && slices.Contains(c.former, res.reply.Holder)
+		c.leftover(res)
 }
 
-// leaveToCaller tells the callers whose votes are still split when to ask again.
+// leftover reports whether a refusal is for an id that the call itself has given back.
+func (c *call) leftover(res result) bool {
+	return res.reply.Code == wire.Busy && slices.Contains(c.former, res.reply.Holder)
+}
+
+var errLeftover = &fault.Outage{Cause: errors.New("the servers have been too slow to undo this call's own split vote")}
+
+// leaveToCaller tells the callers whose votes are still split when to ask again. One
+// that only its own leftover keeps out has met an outage, and no other owner.
 func (c *call) leaveToCaller(ops []*store.Op, results []result, splits int) {
 	for i, res := range results {
 		if reply := ops[i].Reply(); res.standing >= split {
 			reply.RetryAt, reply.Backoff = c.session.Clock.Now().Add(rand.N(span(splits))), splits
+		} else if c.leftover(res) {
+			*reply = store.Failed(errLeftover)
 		}
 	}
 }
