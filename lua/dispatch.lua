@@ -45,7 +45,9 @@ local function run(i)
   end
   key, owner = keys[keysAt + i], ARGV[HEADER - 1 + 2 * i]
   base = t.redisson and t.before .. key .. t.after or key
-  queueKey, sharesKey = base .. ':queue', base .. ':shares'
+  if t.layout then
+    queueKey, sharesKey = base .. ':queue', base .. ':shares'
+  end
   return attempt(t.run, key)
 end
 

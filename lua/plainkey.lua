@@ -37,7 +37,8 @@ local function plainKey()
   function p.take()
     if redis.pcall('exists', tombstone()) == 1 then
       return GONE
-    elseif not closed and call('set', key, owner, 'nx', 'px', t.ms) then
+    elseif not closed and not call('get', key) then -- On Kvrocks, SET NX replaces a key of another type.
+      call('set', key, owner, 'px', t.ms)
       return OK
     elseif p.renew() == OK then
       return { OK, 0, 1 }

@@ -9,7 +9,8 @@ do
   local function refusal(key)
     if refusals[key] == nil then
       local field = call('hlen', key) == 1 and call('exists', key .. ':shares') == 0 and call('hgetall', key)
-      refusals[key] = field and match(field[1], OWNER) and match(field[2], '^%d+$') and { BUSY, call('pttl', key), 0, field[1] } or false
+      local isOwner = field and field[1] and match(field[1], OWNER) and match(field[2], '^%d+$')
+      refusals[key] = isOwner and { BUSY, call('pttl', key), 0, field[1] } or false
     end
     return refusals[key]
   end
@@ -57,7 +58,7 @@ do
     local head = call('zrange', queueKey, '0', '0')[1]
     local id = match(head or '', '^(%S+) 1 mutex:1$')
     local left = id and call('pttl', key .. ':' .. id) or 0
-    local stamp = left >= SOON and match(call('get', key .. ':' .. id), '^w 0 %d+ (%d+) ')
+    local stamp = left >= SOON and match(call('get', key .. ':' .. id) or '', '^w 0 %d+ (%d+) ')
     if not stamp or call('hlen', key) ~= 1 then
       return nil
     end

@@ -13,7 +13,7 @@ import (
 // Those for subtests come last, since the first pattern that may match decides.
 var notOnKvrocks = []struct{ why, tests string }{
 	{"it has no ACL", "AccessControl|AUserWithoutChannels|WhatWaitingCannotMend|WhereCommandsAreDenied|ADeniedCommand|RotatedPassword"},
-	{"it has no maxmemory", "WhenMemoryIsFull|Eviction"},
+	{"it has no maxmemory", "WhenMemoryIsFull|OnAFullServer|Eviction"},
 	{"it has no CLIENT PAUSE", "UnlockDuringAPause"},
 	{"its INFO has no count of writes", "WriteNothing"},
 	{"its MONITOR does not show a script's commands", "TheFirstPassLeaves"},
