@@ -28,8 +28,11 @@ func documented(t *testing.T, first string) []string {
 	return append([]string{first}, strings.Fields(line)...)
 }
 
-func serverACL(t *testing.T) []string  { return documented(t, "reset") }
-func clusterACL(t *testing.T) []string { return slices.Concat(serverACL(t), documented(t, "+asking")) }
+func serverACL(t *testing.T) []string { return documented(t, "reset") }
+
+func clusterACL(t *testing.T) []string {
+	return slices.Concat(serverACL(t), documented(t, "+asking"), documented(t, "+spublish"))
+}
 
 // admit creates the user on servers, and returns an Access that logs in as it.
 func admit(t *testing.T, a rig.Access, rules []string, servers ...*testredis.Server) rig.Access {

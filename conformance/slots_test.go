@@ -75,8 +75,8 @@ func scriptCalls(t *testing.T, c *testredis.Cluster) (calls int64) {
 }
 
 // Under load one script call has keys of many slots, which it does not declare.
+// This test is not parallel, since its load would upset the leases of others.
 func TestCallsAcrossSlotsStayExclusiveThroughMigrations(t *testing.T) {
-	t.Parallel()
 	for name, move := range map[string]slotMover{"key by key": keyByKey, "atomically": atomically} {
 		t.Run(name, func(t *testing.T) {
 			cluster := testredis.NewCluster(t, 3, false, "--cluster-node-timeout", "15000")

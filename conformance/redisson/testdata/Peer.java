@@ -48,7 +48,16 @@ public final class Peer {
           .setMasterConnectionMinimumIdleSize(2)
           .setSlaveConnectionMinimumIdleSize(2);
     }
-    redisson = Redisson.create(config);
+    // Redisson 3.49 takes its timer's tick from a random delay, and once in a hundred starts that is 0.
+    while (redisson == null) {
+      try {
+        redisson = Redisson.create(config);
+      } catch (IllegalArgumentException e) {
+        if (!String.valueOf(e.getMessage()).startsWith("tickDuration")) {
+          throw e;
+        }
+      }
+    }
 
     BufferedReader in = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
     for (String line; (line = in.readLine()) != null; ) {
