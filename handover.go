@@ -152,7 +152,7 @@ func (t *ticket) word(op *store.Op, p *part) {
 }
 
 // granted implements way. MaxHold has run on while the ticket travelled.
-func (t *ticket) granted(l *lease, reply *store.Reply) {
+func (t *ticket) granted(l *lease, reply store.Reply) {
 	if t.MaxHold > 0 {
 		l.renewUntil = reply.Sent.Add(t.MaxHold - max(cmp.Or(t.Left, t.Lease)-reply.Left, 0))
 	}

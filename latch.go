@@ -98,7 +98,7 @@ func (l *Latch) Wait(ctx context.Context) error {
 	if l.spec.err != nil {
 		return l.spec.wrap(l.spec.err)
 	}
-	w := l.spec.newWaiter(ctx, clock.Never)
+	w := l.spec.newWaiter(ctx, l.spec.client.now(), clock.Never)
 	w.stop = l.spec.client.draining
 	var first *wire.LatchState
 	return l.spec.wrap(w.await(func() error {

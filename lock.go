@@ -65,7 +65,7 @@ type way interface {
 	// word rewrites a plain take of the name as the request that this way needs.
 	word(op *store.Op, p *part)
 	// granted adds to a lease what this way knows of it.
-	granted(l *lease, reply *store.Reply)
+	granted(l *lease, reply store.Reply)
 	// gone returns the error for an owner that Redis does not know, or nil to ask
 	// again as a new one.
 	gone() error
@@ -74,9 +74,9 @@ type way interface {
 // byTaking is the usual way.
 type byTaking struct{}
 
-func (byTaking) word(*store.Op, *part)        {}
-func (byTaking) granted(*lease, *store.Reply) {}
-func (byTaking) gone() error                  { return nil }
+func (byTaking) word(*store.Op, *part)       {}
+func (byTaking) granted(*lease, store.Reply) {}
+func (byTaking) gone() error                 { return nil }
 
 // acquire is TryLock for every kind of lock.
 func (l lock) acquire(ctx context.Context, wait, lease time.Duration) (context.Context, *Hold, error) {
@@ -112,7 +112,7 @@ func (a *acquisition) run(wait, lease time.Duration) (context.Context, *Hold, er
 	if a.untilUnlock {
 		a.upkeep = untilReleased
 	}
-	a.ttl, a.waiter = lease, a.newWaiter(a.ctx, began.Add(max(wait, 0)))
+	a.ttl, a.waiter = lease, a.newWaiter(a.ctx, began, began.Add(max(wait, 0)))
 
 	err := a.check(lease)
 	if err == nil {
@@ -229,7 +229,7 @@ func (a *acquisition) request(p *part, first bool) *store.Op {
 	} else if oldest := a.waiter.Vouches(op.ID); oldest != 0 {
 		op.Other = strconv.FormatInt(oldest, 10)
 	}
-	if p.lease.state == queued || first && a.client.now() < a.waiter.until {
+	if p.lease.state == queued || first && a.waiter.began < a.waiter.until {
 		op.Flags |= wire.Queue
 	}
 	a.way.word(op, p)
@@ -243,7 +243,7 @@ func (a *acquisition) granted(l *lease, reply *store.Reply) bool {
 	}
 	l.state, l.token, l.bare = held, reply.Token, reply.Bare
 	l.confirm(reply.Sent, cmp.Or(reply.Left, a.length()))
-	a.way.granted(l, reply)
+	a.way.granted(l, *reply) // A pointer would escape to the heap.
 	return a.client.now() < l.deadline()
 }
 

@@ -54,7 +54,7 @@ func TestAWaiterEntersWhenTheLeaseRunsOut(t *testing.T) {
 
 // The server is another process, so only the library's and go-redis's allocations count.
 func TestAnUncontendedLockAndUnlockAllocateLittle(t *testing.T) {
-	const limit = 59 // with the go-redis of go.mod, whose share is included
+	const limit = 58 // with the go-redis of go.mod, whose share is included
 	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		t.Skip("the race detector makes sync.Pool drop what it is given")
 	}

@@ -21,6 +21,7 @@ type waiter struct {
 	spec   *spec
 	ctx    context.Context
 	stop   <-chan struct{} // It ends the call with ErrClosed.
+	began  clock.Instant   // When the latest attempt did.
 	until  clock.Instant
 	last   error // The outcome of the latest attempt.
 	waited bool
@@ -29,25 +30,24 @@ type waiter struct {
 	limit    time.Duration
 }
 
-func (s *spec) newWaiter(ctx context.Context, until clock.Instant) waiter {
-	return waiter{Waiter: s.client.hub.NewWaiter(), spec: s, ctx: ctx, stop: s.client.closed, until: until}
+func (s *spec) newWaiter(ctx context.Context, now, until clock.Instant) waiter {
+	return waiter{Waiter: s.client.hub.NewWaiter(), spec: s, ctx: ctx, stop: s.client.closed, began: now, until: until}
 }
 
 // await is the one loop that waits. It returns the last attempt's outcome.
 func (w *waiter) await(attempt func() error) error {
 	c := w.spec.client
 	defer w.Leave()
-	for {
+	for ; ; w.began = c.now() {
 		if err := fault.Stopped(w.ctx, w.stop); err != nil {
 			return err
 		}
-		began := c.now()
 		err := attempt()
 		if err == nil {
 			return nil
 		}
 
-		until, err := w.plan(err, began)
+		until, err := w.plan(err)
 		if until == 0 {
 			return err
 		}
@@ -64,7 +64,7 @@ func (w *waiter) outcome() error { return cmp.Or(w.Outage(), w.last) }
 
 // plan decides what follows an attempt that has failed. It returns how long to wait
 // for another at most, or 0 and the error that ends the call.
-func (w *waiter) plan(err error, began clock.Instant) (until clock.Instant, _ error) {
+func (w *waiter) plan(err error) (until clock.Instant, _ error) {
 	c := w.spec.client
 	now, outage := c.now(), fault.Passing(err)
 	if !outage {
@@ -74,7 +74,7 @@ func (w *waiter) plan(err error, began clock.Instant) (until clock.Instant, _ er
 		return clock.Never, err
 	}
 	switch {
-	case outage && w.last != nil && now >= w.until && w.until.Sub(began) < c.timeout/4 && w.deferred == 0:
+	case outage && w.last != nil && now >= w.until && w.until.Sub(w.began) < c.timeout/4 && w.deferred == 0:
 		return 0, w.outcome() // This attempt had too little time to show an outage.
 	case now >= w.until:
 		return 0, err

@@ -27,7 +27,7 @@ func (b *batch) hide(text string) any {
 		return text
 	}
 	if len(b.privates) == cap(b.privates) {
-		b.privates = make([]private, 0, 2*len(b.ops)+1)
+		b.privates = make([]private, 0, len(b.ops)+2)
 	}
 	b.privates = append(b.privates, private(text))
 	return &b.privates[len(b.privates)-1]

@@ -202,7 +202,9 @@ func (w *worker) work() {
 		if b != nil {
 			b.deliver(answered)
 		}
-		runtime.Gosched() // The callers just answered are about to submit again.
+		if len(ops) > 1 {
+			runtime.Gosched() // The callers just answered are about to submit again.
+		}
 	}
 }
 
