@@ -52,7 +52,11 @@ func (q queues) run(t *turn, n int) (sample, error) {
 	}
 	clients := make([]*leasehold.Client, q.clients)
 	for i := range clients {
-		if clients[i], err = t.client(at); err != nil {
+		if clients[i], err = t.client(at); err == nil {
+			// A Client that has never been answered gives up at its first timeout.
+			err = cycleOf(t, mutex())(clients[i])
+		}
+		if err != nil {
 			return nil, err
 		}
 	}
