@@ -8,7 +8,7 @@ replace github.com/leasehold/leasehold => ../
 
 require (
 	github.com/go-co-op/gocron/v2 v2.23.2
-	github.com/leasehold/leasehold v0.0.0-20270102200118-4a08aa487ad3
+	github.com/leasehold/leasehold v0.0.0-20270104154004-c4cce3648fca
 	github.com/stretchr/testify v1.12.1
 )
 

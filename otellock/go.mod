@@ -8,7 +8,7 @@ replace github.com/leasehold/leasehold => ../
 
 require (
 	github.com/redis/go-redis/v9 v9.19.0
-	github.com/leasehold/leasehold v0.0.0-20270102200118-4a08aa487ad3
+	github.com/leasehold/leasehold v0.0.0-20270104154004-c4cce3648fca
 	github.com/stretchr/testify v1.12.1
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/metric v1.48.0

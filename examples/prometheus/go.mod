@@ -9,7 +9,7 @@ replace (
 
 require (
 	github.com/prometheus/client_golang v1.25.0
-	github.com/leasehold/leasehold v0.0.0-20270102200118-4a08aa487ad3
+	github.com/leasehold/leasehold v0.0.0-20270104154004-c4cce3648fca
 	github.com/leasehold/leasehold/otellock v0.0.0-00010101000000-000000000000
 	github.com/stretchr/testify v1.12.1
 	go.opentelemetry.io/otel/exporters/prometheus v0.70.0
