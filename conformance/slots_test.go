@@ -242,3 +242,17 @@ func TestAHandOffStaysWithinItsShard(t *testing.T) {
 		return rig.Want(len(channels) == 0, channels)
 	})
 }
+
+// The server's record goes in the first of some slots that its node has.
+func TestAnUnassignedSlotDoesNotTurnOffTheFailoverRules(t *testing.T) {
+	t.Parallel()
+	cluster := testredis.NewCluster(t, 3, false)
+	for _, node := range cluster.Primaries {
+		rig.Do(t, node, "cluster", "delslots", slotOf("0"))
+	}
+	var log journal
+	c := rig.Access{Topology: rig.Cluster, Addrs: cluster.Addrs()}.Client(t, log.option())
+	require.NoError(t, take(t, mutex, c, "name").Unlock())
+	require.NoError(t, c.Close())
+	assert.Empty(t, log.String())
+}

@@ -30,13 +30,16 @@ local function observe()
   end
 
   -- The record is the first of these keys that the server may keep. A cluster's
-  -- node refuses those of other nodes.
+  -- node refuses those of other nodes, and those of slots that no node has.
+  local function foreign(refusal)
+    return refusal.err:find('non local') or refusal.err:find('not served')
+  end
   local new, count = not known:find(id, 1, true), mode:find('s', 1, true)
   local record = (new or count or key == '') and {} or try('get', key)
   for tag = 0, type(record) == 'table' and 4095 or -1 do
     key = ARGV[3] .. 'leasehold-primary:{' .. tag .. '}'
     record = try('get', key)
-    if type(record) ~= 'table' or not record.err:find('non local') then
+    if type(record) ~= 'table' or not foreign(record) then
       break
     end
   end
@@ -48,7 +51,7 @@ local function observe()
     return redis.error_reply('CLUSTERDOWN The cluster is down')
   end
   if type(record) == 'table' then
-    if not record.err:find('non local') then
+    if not foreign(record) then
       report = { record.err }
       return
     end

@@ -79,6 +79,10 @@ func TestAnOddReplicaDoesNotTurnOffTheRules(t *testing.T) {
 			standing := c.ask(f)
 			require.NotNil(t, standing.Server)
 			require.Equal(t, following, standing.Following)
+
+			next := f.promote("b")
+			next.replicas = f.replicas
+			require.ErrorIs(t, obstacle(c.ask(next)), ErrGrace)
 		})
 	}
 	require.NotNil(t, newClient(t).ask(newFake("a", "state=online,offset=100,lag=-1")).Server, "at a first meeting")

@@ -91,9 +91,10 @@ func (t *Tracker) Observe(x Exchange, r *Report) (Standing, Events, error) {
 	v, err := r.view()
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	// One odd line must not turn off the rules for a server on which they have worked.
-	// That replica then counts as one that does not follow.
-	if err != nil && (!errors.Is(err, ErrUnreadable) || t.servers[v.id] == nil) {
+	// One odd line must not turn off the rules for a server on which they have worked, or
+	// for its successor. That replica then counts as one that does not follow.
+	known := v.id != "" && (t.servers[v.id] != nil || t.servers[v.formerID] != nil)
+	if err != nil && (!errors.Is(err, ErrUnreadable) || !known || v.offset < 0) {
 		return Standing{}, Events{}, err
 	}
 	var events Events
