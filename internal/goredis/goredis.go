@@ -81,11 +81,17 @@ func Sibling(like *redis.Client, addr string, timeout time.Duration) *redis.Clie
 	})
 }
 
-// Once keeps go-redis from sending a command again.
-type Once struct{ *redis.Cmd }
+// Queue adds a command to a pipeline. go-redis will not send it a second time.
+func Queue(ctx context.Context, pipe redis.Pipeliner, args ...any) *redis.Cmd {
+	cmd := redis.NewCmd(ctx, args...)
+	_ = pipe.Process(ctx, once{cmd}) // This only queues it.
+	return cmd
+}
+
+type once struct{ *redis.Cmd }
 
 // NoRetry is how go-redis asks.
-func (Once) NoRetry() bool { return true }
+func (once) NoRetry() bool { return true }
 
 // A go-redis that is too old to ask would re-send commands, so it must not compile.
 var _ = redis.Cmder.NoRetry
@@ -102,7 +108,7 @@ func DropDead(ctx context.Context, rdb *redis.Client) {
 			ctx, cancel := context.WithTimeout(ctx, patience)
 			defer cancel()
 			pipe := hasty.Pipeline()
-			_ = pipe.Process(ctx, Once{redis.NewCmd(ctx, "ping", lingering{})})
+			Queue(ctx, pipe, "ping", lingering{})
 			_, _ = pipe.Exec(ctx) // go-redis closes a connection that times out.
 		})
 	}

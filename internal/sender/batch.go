@@ -127,11 +127,7 @@ func gatherShared(ops []Op) (n int) {
 	return n
 }
 
-func (b *batch) add(args ...any) *redis.Cmd {
-	cmd := redis.NewCmd(b.ctx, args...)
-	_ = b.pipe.Process(b.ctx, goredis.Once{Cmd: cmd}) // This only queues it.
-	return cmd
-}
+func (b *batch) add(args ...any) *redis.Cmd { return goredis.Queue(b.ctx, b.pipe, args...) }
 
 func (b *batch) script(ops []Op, mode wire.Mode) {
 	if b.lane.importing {

@@ -25,9 +25,7 @@ func (r *router) follow(from *lane, ops []Op) {
 		for i, op := range ops {
 			for _, key := range op.Outgoing().dependsOn() {
 				hidden := private(key)
-				cmd := redis.NewCmd(ctx, "exists", &hidden)
-				_ = pipe.Process(ctx, goredis.Once{Cmd: cmd}) // This only queues it.
-				looks[i] = append(looks[i], cmd)
+				looks[i] = append(looks[i], goredis.Queue(ctx, pipe, "exists", &hidden))
 			}
 		}
 		_, _ = pipe.Exec(ctx) // Each command carries its own error.

@@ -39,7 +39,7 @@ func (l *lane) askForDenial(ctx context.Context, failure error) error {
 		return nil
 	}
 	pipe := l.rdb.Pipeline()
-	_ = pipe.Process(ctx, goredis.Once{Cmd: redis.NewCmd(ctx, "ping")}) // This only queues it.
+	goredis.Queue(ctx, pipe, "ping")
 	if _, err := pipe.Exec(ctx); redis.HasErrorPrefix(err, "NOAUTH") {
 		return err
 	}
